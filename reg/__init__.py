@@ -1,0 +1,25 @@
+"""REG: empathetic replies, guided by exemplars that match feeling as well as topic.
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from reg.errors import InputError
+
+if TYPE_CHECKING:
+    from reg.attributes.tagger import Tagger
+    from reg.bot import load
+    from reg.corpus.reader import read
+
+__all__ = ["InputError", "Tagger", "load", "read"]
+
+# Imported on first use, so that `import reg` does not pay for torch.
+_HOMES = {"Tagger": "reg.attributes.tagger", "load": "reg.bot", "read": "reg.corpus.reader"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'reg' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

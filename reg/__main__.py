@@ -1,0 +1,3 @@
+from reg.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,217 @@
+"""The one config: typed, validated on load, and saved with every run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+
+from reg.errors import InputError, first_problem, unknown
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Inputs = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Data(Section):
+    train: Inputs = Field(default=["empatheticdialogues:train"], min_length=1)
+    """Files, outputs of `reg tag`, or corpus names."""
+    valid: Inputs = []
+    """The same, for validation. If empty, whole conversations of `train` are held out."""
+    max_pairs: PositiveInt | None = None
+    """Use a random sample of whole conversations with about this many pairs."""
+    valid_pairs: PositiveInt = 256
+    """How many pairs validation uses. At most a tenth of `train` is held out for it."""
+
+
+class Prompt(Section):
+    context_tokens: int = Field(default=96, ge=8)
+    """The generator reads this much of a dialogue's end."""
+    exemplars: NonNegativeInt = 2
+    """How many retrieved replies G2 reads."""
+    exemplar_tokens: PositiveInt = 24
+    """Each of them is cut to this length."""
+    reply_tokens: PositiveInt = 48
+    """Training cuts the true reply to this length."""
+
+
+class Retriever(Section):
+    model: str = "sentence-transformers/all-MiniLM-L6-v2"
+    """A Hugging Face name or folder of a BERT-like sentence encoder."""
+    context_tokens: int = Field(default=128, ge=8)
+    """The encoder reads this much of a dialogue's end."""
+    level_weight: NonNegativeFloat = 0.3
+    """What an exemplar's score loses for each level that differs from the planned one."""
+    feeling_weight: NonNegativeFloat = 0.5
+    """What it gains for a predicted emotion in common, where the corpus has emotion labels."""
+    shards: int = Field(default=2, ge=1, le=1024)
+    """The index is split into this many parts, by conversation."""
+
+
+class Stage(Section):
+    epochs: PositiveFloat = 1
+    """Passes over the training pairs."""
+    max_examples: PositiveInt | None = None
+    """Stop after this many examples, if the epochs hold more."""
+    batch_size: PositiveInt = 32
+    """Examples in a step, over all workers together."""
+    learning_rate: PositiveFloat = 8e-4
+    """The generator's peak rate, reached after a short warm-up and then lowered linearly."""
+    planned_share: Share = 0.5
+    """The share of examples that show the planner's levels alone, as replies without a request do."""
+    train_embeddings: bool = False
+    """Also update the vocabulary's input and output matrices, which costs a fifth more time."""
+
+
+class G1(Stage):
+    model: str = "google/flan-t5-small"
+    """A Hugging Face name or folder of an encoder-decoder model."""
+
+
+class Joint(Stage):
+    model: str | None = None
+    """The model that G2 starts from. If unset, the trained G1."""
+    learning_rate: PositiveFloat = 3e-4
+    """G2's peak rate."""
+    retriever_learning_rate: PositiveFloat = 2e-5
+    """The retriever's peak rate."""
+    rounds: PositiveInt = 2
+    """The index, the planner and the candidates are refreshed after each round."""
+    candidates: int = Field(default=6, ge=2)
+    """How many exemplars the teacher scores for each example."""
+    swap_probability: Share = 0.5
+    """Candidate augmentation: the chance that a candidate gives way to a random exemplar."""
+    teacher: Literal["tokens", "likelihood"] = "tokens"
+    """Score a candidate by the words G1 writes with it, or by G1's likelihood of the true reply."""
+    teacher_temperature: PositiveFloat = 0.85
+    """Softens the teacher's scores."""
+    retriever_temperature: PositiveFloat = 0.8
+    """Softens the retriever's scores."""
+    topic_weight: NonNegativeFloat = 1.0
+    """How firmly the encoder is held near its untrained vectors, which know the topic."""
+
+
+class Decoding(Section):
+    engine: Literal["ctranslate2", "torch"] = "ctranslate2"
+    """Seeded sampling always uses torch, since CTranslate2 has no seed for a call."""
+    temperature: NonNegativeFloat = 0
+    """0 decodes greedily; above 0 it samples."""
+    top_p: float = Field(default=0.9, gt=0, le=1)
+    """Sampling draws from the likeliest tokens that make up this share of the probability."""
+    min_tokens: NonNegativeInt = 8
+    """A reply cannot end before this length."""
+    max_tokens: int = Field(default=48, ge=1, le=512)
+    """A reply is cut at this length."""
+    no_repeat_tokens: NonNegativeInt = 3
+    """No run of this many tokens occurs twice in a reply. 0 allows any."""
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.min_tokens > self.max_tokens:
+            raise ValueError(f"max_tokens is below min_tokens ({self.min_tokens}); lower that too")
+        return self
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    """The version of this format."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Fixes the held-out conversations, the order of examples and every other random choice."""
+    workers: PositiveInt = 1
+    """Training processes. The batches, and so the result, do not depend on it."""
+    threads: PositiveInt | None = None
+    """CPU threads for each worker. If unset, the workers share the cluster's cores."""
+    device: Literal["cpu", "gpu"] = "cpu"
+    """With gpu, each worker takes one GPU."""
+    precision: Precision = "auto"
+    """auto multiplies in bf16 where the hardware has it. Weights stay in fp32."""
+    checkpoint_steps: PositiveInt = 100
+    """Steps between checkpoints, each with a validation pass."""
+    data: Data = Data()
+    prompt: Prompt = Prompt()
+    retriever: Retriever = Retriever()
+    g1: G1 = G1()
+    joint: Joint = Joint()
+    decoding: Decoding = Decoding()
+
+    @model_validator(mode="after")
+    def _sizes_agree(self) -> Self:
+        if self.workers > min(self.g1.batch_size, self.joint.batch_size):
+            raise ValueError("workers is above g1.batch_size or joint.batch_size; each worker needs an example")
+        if self.prompt.exemplars > self.joint.candidates:
+            raise ValueError("prompt.exemplars is above joint.candidates, among which they are chosen")
+        return self
+
+
+S = TypeVar("S", bound=Section)
+
+# The wheel carries the presets inside the package; a checkout has them beside it.
+_PRESETS = next(p / "configs" for p in Path(__file__).parents[:2] if (p / "configs").is_dir())
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """Read a preset or a YAML file, and apply KEY=VALUE overrides."""
+    presets = {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
+    path = presets.get(source, Path(source))
+    if not path.is_file():
+        raise InputError(f"{source}: no such config file or preset; the presets are {', '.join(presets)}")
+    try:
+        values = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{source}: expected lines of `key: value`, as in the presets")
+    return validated(Config, flatten(values) | parse_overrides(overrides))
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    """Values stay text for pydantic to convert, but for `null` and lists such as `[a.jsonl,b.jsonl]`."""
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, _, value = (part.strip() for part in override.partition("="))
+        if not value:
+            raise InputError(f"{override!r}: expected KEY=VALUE, such as workers=2")
+        if value.startswith("[") and value.endswith("]"):
+            values[key] = [item.strip(" '\"") for item in value[1:-1].split(",") if item.strip()]
+        else:
+            values[key] = None if value == "null" else value
+    return values
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def validated(section: type[S], flat: Mapping[str, Any]) -> S:
+    known = flatten(section().model_dump())
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        group, _, name = key.rpartition(".")
+        if key not in known:
+            parent = group or key
+            siblings = [other for other in known if other.startswith(f"{parent}.")]
+            raise unknown("config key", key, siblings or known)
+        (nested.setdefault(group, {}) if group else nested)[name] = value
+    try:
+        return section.model_validate(nested)
+    except ValidationError as error:
+        raise InputError(f"config: {first_problem(error)}") from None

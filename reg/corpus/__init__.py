@@ -1,0 +1,1 @@
+"""Files to conversations to context and reply pairs, in Arrow."""

@@ -1,0 +1,29 @@
+"""The failures that a user sees as one line."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+
+
+class InputError(ValueError):
+    """A file, option or argument is wrong. The message says what, where, and what to do."""
+
+
+class JobError(RuntimeError):
+    """Work on the cluster failed although its input was accepted."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    known = list(known)
+    close = get_close_matches(str(name), known, n=1, cutoff=0.8)
+    advice = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+    return InputError(f"unknown {kind} {name!r}: {advice}")
+
+
+def first_problem(error: ValidationError) -> str:
+    """Name the first invalid field without quoting its value, which may be someone's words."""
+    problem = error.errors(include_input=False)[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    field = ".".join(map(str, problem["loc"]))
+    return f"{field}: {message}" if field else message

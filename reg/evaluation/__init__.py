@@ -1,0 +1,1 @@
+"""Measures of replies and of retrieval, their baselines, and the HTML report."""

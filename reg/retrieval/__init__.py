@@ -1,0 +1,1 @@
+"""Finding exemplars: the encoder, the retriever and the sharded index."""

@@ -1,0 +1,1 @@
+"""One loop, its objectives, and the stages that turn a corpus into a run."""
