@@ -56,9 +56,9 @@ class Retriever(Section):
     """A Hugging Face name or folder of a BERT-like sentence encoder."""
     context_tokens: int = Field(default=128, ge=8)
     """The encoder reads this much of a dialogue's end."""
-    level_weight: NonNegativeFloat = 0.3
+    level_weight: NonNegativeFloat = 0.4
     """What an exemplar's score loses for each level that differs from the planned one."""
-    feeling_weight: NonNegativeFloat = 0.5
+    feeling_weight: NonNegativeFloat = 1.0
     """What it gains for a predicted emotion in common, where the corpus has emotion labels."""
     shards: int = Field(default=2, ge=1, le=1024)
     """The index is split into this many parts, by conversation."""

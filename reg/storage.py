@@ -6,7 +6,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Location:
-    filesystem: fs.FileSystem
+    filesystem: fs.FileSystem = field(hash=False)
     path: str
 
     @classmethod
@@ -55,10 +55,19 @@ class Location:
     def is_folder(self) -> bool:
         return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
 
-    def children(self) -> list[Self]:
-        """The folder's entries by name, hidden ones left out."""
+    def size(self) -> int | None:
+        """In bytes; None unless this is a file."""
+        return self.filesystem.get_file_info(self.path).size
+
+    def children(self, hidden: bool = False) -> list[Self]:
+        """The folder's entries, by name."""
         entries = self.filesystem.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        return [self / name for name in sorted(entry.base_name for entry in entries) if not name.startswith(".")]
+        names = sorted(entry.base_name for entry in entries)
+        return [self / name for name in names if hidden or not name.startswith(".")]
+
+    def files(self) -> list[Self]:
+        """Every file in this folder and below it."""
+        return [file for child in self.children() for file in (child.files() if child.is_folder() else [child])]
 
     def delete(self) -> None:
         with suppress(FileNotFoundError):

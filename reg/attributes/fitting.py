@@ -72,12 +72,13 @@ def fit(labels: dict[str, list[Label]]) -> tuple[list[str], dict[str, np.ndarray
     words = vectorizer(min_df=2).fit(sorted(pairs))
     weights = {"idf": words.idf_}
     for attribute, rows in labels.items():
-        # Rationales serve as further, short replies: everyday talk is much shorter than a Reddit comment.
+        # Everyday talk is much shorter than a Reddit comment, so each level also gets short examples:
+        # the rationales for mid and high, and first sentences for low.
         examples = [((row.post, row.reply), row.level) for row in rows]
         examples += [((row.post, row.rationale.replace("|", " ")), row.level) for row in rows if row.rationale]
         examples += [((row.post, row.reply.partition(". ")[0]), 0) for row in rows if row.level == 0]
         texts, levels = zip(*examples, strict=True)
-        model = LogisticRegression(C=3, class_weight="balanced", max_iter=1000).fit(words.transform(texts), levels)
+        model = LogisticRegression(C=1, class_weight="balanced", max_iter=1000).fit(words.transform(texts), levels)
         weights |= {f"{attribute}.weight": model.coef_.T, f"{attribute}.bias": model.intercept_}
     return list(words.get_feature_names_out()), {k: np.ascontiguousarray(v, np.float32) for k, v in weights.items()}
 

@@ -24,15 +24,19 @@ _WORD = re.compile(r"\w+|[?!.]")
 
 
 def features(pair: tuple[str, str]) -> list[str]:
-    """The reply's words and word pairs, and how it relates to the message that it answers.
+    """The reply's words, word pairs and questions, and how it relates to the message that it answers.
 
     The message's own words are left out: they would teach the subjects of the training corpus.
     """
     message, reply = (_WORD.findall(plain(text).lower().replace("'", "")) for text in pair)
     shared = {word for word in set(message) & set(reply) if word.isalpha()} - ENGLISH_STOP_WORDS
+    questions = [sentence.split() for sentence in re.split(r"(?<=[?!.]) ", " ".join(reply)) if sentence.endswith("?")]
     return [
         *reply,
         *(f"{first} {second}" for first, second in pairwise([".", *reply])),
+        *(f"?{word}" for question in questions for word in question[:-1]),
+        *(f"#opens {question[0]}" for question in questions),
+        *(f"#asks {(len(question) - 1).bit_length()}" for question in questions),
         f"#length {len(reply).bit_length()}",
         f"#shared {min(len(shared), 3)}",
         f"#asked {'?' in message}",

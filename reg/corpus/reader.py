@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pydantic_core import from_json
 
+from reg import samples
 from reg.corpus import chats, empathetic, tagged
 from reg.corpus.pairs import PAIR, Pair
 from reg.errors import InputError
@@ -75,6 +76,8 @@ def read_corpus(sources: Sequence[PathLike]) -> Corpus:
 
 
 def _locate(source: str) -> Location:
+    if source == samples.NAME:
+        return Location.of(samples.CONVERSATIONS)
     file = Location.of(source)
     if source.lower().partition(":")[0] == empathetic.NAME and (not file.exists() or file.is_folder()):
         return Location.of(empathetic.download(source))
@@ -104,7 +107,7 @@ def _parse(file: Location, source: str, left_out: Counter[str]) -> tuple[Iterabl
     if lines[0][1].lstrip().startswith("{") or file.name.lower().endswith(".jsonl"):
         if _is_pair(lines[0][1]):
             return tagged.read(((f"{source}, line {n}", line) for n, line in lines), left_out), _UNKNOWN_TERMS
-        return chats.read(lines, source, left_out), _UNKNOWN_TERMS
+        return chats.read(lines, source, left_out), samples.TERMS if source == samples.NAME else _UNKNOWN_TERMS
     for above, (number, line) in enumerate(lines[:_TITLE_LINES]):
         left_out["lines above the header"] += above if empathetic.header_of(line) or tagged.header_of(line) else 0
         if empathetic.header_of(line):

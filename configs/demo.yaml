@@ -1,0 +1,11 @@
+# The whole pipeline on the bundled, model-written sample: a few minutes on two cores.
+data:
+  train: reg:sample
+  valid_pairs: 32
+g1:
+  epochs: 2
+  batch_size: 16
+joint:
+  max_examples: 256
+  batch_size: 16
+  rounds: 1

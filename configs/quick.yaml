@@ -1,0 +1,13 @@
+# A first real model: a fifth of EmpatheticDialogues, in about 15 minutes on two cores.
+data:
+  train: empatheticdialogues:train
+  max_pairs: 8000
+  valid_pairs: 128
+g1:
+  max_examples: 6400
+  batch_size: 16
+joint:
+  max_examples: 1024
+  batch_size: 16
+  rounds: 1
+checkpoint_steps: 200

@@ -1,0 +1,148 @@
+"""The planner: from a context alone, the levels that its reply should have and the emotion that the user feels."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, product
+from typing import Self
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from reg.attributes.levels import ATTRIBUTES, LEVELS, UNSET, one_hot
+from reg.attributes.sentiment import plain, sentiment_score
+from reg.corpus.pairs import Dialogue
+from reg.storage import Location
+
+# The planner picks one of the 81 combinations: four separate choices often add up to one that nobody writes.
+COMBINATIONS = np.array(list(product(range(len(LEVELS)), repeat=len(ATTRIBUTES))))
+MAX_EMOTIONS = 64
+_BUCKETS = 2**15
+_CUES = 13
+_EPOCHS = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    levels: np.ndarray
+    """[dialogues, 4] level numbers: the requested ones, and the likeliest for the rest."""
+    requested: np.ndarray
+    """[dialogues, 4] true where the caller chose the level."""
+    feeling: np.ndarray
+    """[dialogues, emotions] the predicted chance of each emotion; no columns if the corpus had no labels."""
+
+
+def cues(dialogue: Dialogue) -> list[float]:
+    """What a sentence vector misses: how far the talk has come, and the form of its last two messages."""
+    texts = [message["content"] for message in dialogue]
+    found = [float(min((len(texts) - 1) // 2, 3) == exchange) for exchange in range(4)] + [sentiment_score(texts[0])]
+    for text in ["", *texts][-2:]:
+        found += ["?" in text, "!" in text, sentiment_score(text), np.log1p(min(len(text), 500)) / 5]
+    return found
+
+
+def word_buckets(dialogue: Dialogue) -> list[int]:
+    """The user's words, hashed, so that the planner stores none of them."""
+    said = " ".join(plain(message["content"]) for message in dialogue[-8:] if message["role"] == "user")
+    return sorted({zlib.crc32(word.encode()) % _BUCKETS for word in re.findall(r"\w+", said.lower())})
+
+
+def inputs_of(dialogues: Sequence[Dialogue], vectors: np.ndarray) -> tuple[Tensor, list[list[int]]]:
+    scaled = 5 * vectors  # brings a unit vector's entries near the size of the cues
+    dense = np.hstack([scaled, np.reshape([cues(dialogue) for dialogue in dialogues], (-1, _CUES))])
+    return torch.tensor(dense, dtype=torch.float32), [word_buckets(dialogue) for dialogue in dialogues]
+
+
+class Planner(nn.Module):
+    """Small heads on the retriever's vector of a context."""
+
+    centre: Tensor
+    prior: Tensor
+
+    def __init__(self, width: int, emotions: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("prior", torch.zeros(len(COMBINATIONS)))
+        self.hidden = nn.Sequential(nn.Dropout(0.15), nn.Linear(width, 256), nn.GELU(), nn.Dropout(0.5))
+        self.each_level = nn.Linear(256, len(ATTRIBUTES) * len(LEVELS))
+        self.each_combination = nn.Linear(256, len(COMBINATIONS))
+        self.emotion_weight = nn.Parameter(torch.zeros(width, emotions))
+        self.emotion_words = nn.Parameter(torch.zeros(_BUCKETS, emotions))
+
+    def forward(self, dense: Tensor, words: list[list[int]]) -> tuple[Tensor, Tensor]:
+        """Logits of the combinations [rows, 81] and of the emotions [rows, emotions]."""
+        dense = dense - self.centre
+        hidden = self.hidden(dense)
+        by_level = self.each_level(hidden) @ torch.from_numpy(one_hot(COMBINATIONS)).T
+        emotions = dense @ self.emotion_weight
+        if emotions.numel():
+            buckets = torch.tensor([bucket for row in words for bucket in row], dtype=torch.long)
+            starts = torch.tensor([0, *accumulate(map(len, words[:-1]))])
+            emotions = emotions + nn.functional.embedding_bag(buckets, self.emotion_words, starts, mode="sum") / 2
+        return self.prior + by_level + self.each_combination(hidden) / 2, emotions
+
+    @torch.no_grad()
+    def plan(self, dialogues: Sequence[Dialogue], vectors: np.ndarray, requests: np.ndarray | None = None) -> Plan:
+        """Complete `requests` ([dialogues, 4], UNSET where free) with the likeliest levels that go with them."""
+        if requests is None:
+            requests = np.full((len(dialogues), len(ATTRIBUTES)), UNSET)
+        combinations, emotions = self(*inputs_of(dialogues, vectors))
+        allowed = ((requests[:, None] == COMBINATIONS) | (requests[:, None] == UNSET)).all(axis=2)
+        best = np.where(allowed, combinations.numpy(), -np.inf).argmax(axis=1)
+        return Plan(COMBINATIONS[best], requests != UNSET, emotions.softmax(dim=1).numpy())
+
+    @classmethod
+    def fit(
+        cls,
+        dialogues: Sequence[Dialogue],
+        vectors: np.ndarray,
+        levels: np.ndarray,
+        emotions: Sequence[str | None],
+        seed: int,
+    ) -> Self:
+        """Emotion labels, where there are any, are targets and never input."""
+        dense, words = inputs_of(dialogues, vectors)
+        combination = torch.from_numpy(np.ravel_multi_index(tuple(levels.T), (len(LEVELS),) * len(ATTRIBUTES)))
+        common = Counter(filter(None, emotions)).most_common(MAX_EMOTIONS)
+        numbers = {name: number for number, (name, _) in enumerate(common)}
+        emotion = torch.tensor([numbers.get(name or "", UNSET) for name in emotions])
+
+        torch.manual_seed(seed)
+        planner = cls(dense.shape[1], len(numbers))
+        planner.centre = dense.mean(dim=0)
+        planner.prior = (combination.bincount(minlength=len(COMBINATIONS)) + 0.5).log()
+        size = int(np.clip(len(dense) // 32, 1, 256))
+        batches = [rows for _ in range(_EPOCHS) for rows in torch.randperm(len(dense)).split(size)]
+        optimizer = torch.optim.AdamW(
+            [
+                {"params": [p for name, p in planner.named_parameters() if "emotion" not in name], "lr": 2e-3},
+                {"params": [planner.emotion_weight, planner.emotion_words], "lr": 8e-3, "weight_decay": 0.05},
+            ],
+            weight_decay=0.3,
+        )
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
+        for rows in batches:
+            combinations, feelings = planner(dense[rows], [words[row] for row in rows.tolist()])
+            loss = cross_entropy(combinations, combination[rows])
+            if (emotion[rows] != UNSET).any():
+                loss = loss + cross_entropy(feelings, emotion[rows], ignore_index=UNSET)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            schedule.step()
+        return planner.eval()
+
+    def save(self, folder: Location) -> None:
+        (folder / "weights.safetensors").write_bytes(safetensors.torch.save(self.state_dict()))
+
+    @classmethod
+    def load(cls, folder: Location) -> Self:
+        weights = safetensors.torch.load((folder / "weights.safetensors").read_bytes())
+        planner = cls(*weights["emotion_weight"].shape)
+        planner.load_state_dict(weights)
+        return planner.eval()

@@ -1,0 +1,81 @@
+"""`reg chat`: a conversation in the terminal."""
+
+import sys
+import textwrap
+from contextlib import suppress
+
+from reg.attributes.levels import ATTRIBUTES, LEVELS, parse_assignments
+from reg.bot import Bot, Reply
+from reg.errors import InputError, unknown
+from reg.progress import say
+
+HELP = f"""\
+/exemplars       show the levels and exemplars behind the last reply
+/set NAME=LEVEL  ask for a level: {", ".join(ATTRIBUTES)}; {", ".join(LEVELS)}
+/unset           leave all levels to the planner again
+/new             start a new conversation
+/help, /quit"""
+
+
+def explain(reply: Reply) -> str:
+    lines = ["  levels: " + ", ".join(f"{name}={level}" for name, level in reply.attributes.items())]
+    for exemplar in reply.exemplars:
+        levels = "/".join(exemplar[name] for name in ATTRIBUTES)
+        name = _line(exemplar["conversation_id"])
+        lines += [
+            f"  exemplar {name} turn {exemplar['turn']} (score {exemplar['score']:.2f}, {levels})",
+            f"    > {_line(exemplar['context'][-1]['content'])}",
+            f"    < {_line(exemplar['reply'])}",
+        ]
+    return "\n".join(lines)
+
+
+def _line(text: str) -> str:
+    """Other people's text as one short line that cannot drive the terminal."""
+    return textwrap.shorten("".join(c if c.isprintable() else " " for c in text[:1000]), 200, placeholder="…")
+
+
+class Chat:
+    def __init__(self, bot: Bot) -> None:
+        self._bot = bot
+        self._messages: list[dict[str, str]] = []
+        self._request: dict[str, str] = {}
+        self._last: Reply | None = None
+
+    def run(self) -> None:
+        interactive = sys.stdin.isatty()
+        if interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401  (gives input() editing and history)
+        say(f"You are talking to an AI model.\n{HELP}\n")
+        with suppress(EOFError):
+            while (line := input("you> " if interactive else "").strip()).lower() not in ("/quit", "/exit"):
+                try:
+                    if line:
+                        print(self._obey(*line.split()) if line.startswith("/") else self._answer(line), flush=True)
+                except InputError as error:
+                    say(str(error))
+
+    def _answer(self, line: str) -> str:
+        message = {"role": "user", "content": line}
+        self._last = self._bot.reply([*self._messages, message], self._request)
+        self._messages += [message, {"role": "assistant", "content": self._last.text}]
+        return f"reg> {self._last.text}"
+
+    def _obey(self, command: str, *words: str) -> str:
+        match command.lower():
+            case "/exemplars":
+                return explain(self._last) if self._last else "Say something first."
+            case "/set":
+                self._request |= parse_assignments(words)
+            case "/unset":
+                self._request = {}
+            case "/new":
+                self._messages, self._last = [], None
+                return "A new conversation."
+            case "/help":
+                return HELP
+            case _:
+                raise unknown("command", command, ("/exemplars", "/set", "/unset", "/new", "/help", "/quit"))
+        asked = ", ".join(f"{name}={level}" for name, level in self._request.items())
+        return f"Asking for {asked}." if asked else "The planner chooses every level."

@@ -1,0 +1,117 @@
+"""What each command does. Each checks its cheap input first, and imports torch or Ray only after that."""
+
+import json
+import shlex
+import sys
+from argparse import Namespace
+from pathlib import Path
+from shutil import which
+from typing import TYPE_CHECKING, Any
+
+from tabulate import tabulate
+
+from reg import samples
+from reg.attributes.levels import LEVELS, parse_assignments
+from reg.config import load_config, parse_overrides
+from reg.corpus.pairs import Pair
+from reg.corpus.reader import read_corpus
+from reg.errors import InputError
+from reg.progress import say
+from reg.run import Run
+from reg.storage import Location
+
+if TYPE_CHECKING:
+    from reg.bot import Replier
+
+
+def demo(args: Namespace) -> None:
+    from reg.bot import load
+    from reg.chat import explain
+    from reg.training.pipeline import train
+
+    train(load_config("demo", args.overrides), args.out, args.address)
+    replies = load(args.out).replies([[{"role": "user", "content": prompt}] for prompt in samples.PROMPTS])
+    for prompt, reply in zip(samples.PROMPTS, replies, strict=True):
+        print(f"\nyou> {prompt}\nreg> {reply.text}\n{explain(reply)}")
+    reg, out = _own_name(), shlex.quote(args.out)
+    ideas = [
+        (f"{reg} chat {out}", "talk to it, see exemplars, set attributes"),
+        (f"{args.out}/report.html", "open it for loss curves and figures"),
+        (f"{reg} train quick --out runs/quick", "train on EmpatheticDialogues"),
+        (f"{reg} train quick --out runs/mine data.train=chats.jsonl", "train on your own conversations"),
+    ]
+    print(f"\nThis model has seen only a small, model-written sample. Try next:\n{tabulate(ideas, tablefmt='plain')}")
+
+
+def tag(args: Namespace) -> None:
+    from reg.attributes.tagging import tag_files
+
+    counts = tag_files(args.inputs, args.out, args.overwrite, args.address)
+    print(tabulate([[name, *(found[level] for level in LEVELS)] for name, found in counts.items()], LEVELS, intfmt=","))
+    print(f"Wrote {counts['sentiment'].total():,} tagged pairs to {args.out}")
+
+
+def train(args: Namespace) -> None:
+    config = load_config(args.config, args.overrides)
+    from reg.training import pipeline
+
+    pipeline.train(config, args.out, args.address)
+    print(f"The run is in {args.out}. Open {args.out}/report.html, or try: {_own_name()} chat {shlex.quote(args.out)}")
+
+
+def generate(args: Namespace) -> None:
+    request, out = parse_assignments(args.attribute), Location.of(args.out)
+    if out.is_folder() or out.path == Location.of(args.input).path:
+        raise InputError(f"{args.out}: is {'a folder' if out.is_folder() else 'the input'}; give --out a new file name")
+    run, decoding, pairs = Run.open(args.run), _decoding(args), _pairs(args)
+    from reg.evaluation.replies import write_replies
+
+    write_replies(_replier(run, decoding), pairs, out, request, args.seed)
+    print(f"Wrote {len(pairs):,} replies to {args.out}")
+
+
+def evaluate(args: Namespace) -> None:
+    run, decoding, pairs = Run.open(args.run), _decoding(args), _pairs(args)
+    from reg.evaluation.evaluate import evaluate
+    from reg.evaluation.tables import tables
+
+    results = evaluate(_replier(run, decoding), pairs)
+    if args.json:
+        print(json.dumps(results, indent=1))
+    else:
+        print(f"{len(pairs):,} pairs", *(f"{t}\n{table}" for t, table in tables(results, "simple").items()), sep="\n\n")
+
+
+def chat(args: Namespace) -> None:
+    run, decoding = Run.open(args.run), _decoding(args)
+    from reg.bot import Bot
+    from reg.chat import Chat
+
+    Chat(Bot(_replier(run, decoding))).run()
+
+
+def _replier(run: Run, decoding: dict[str, Any]) -> "Replier":
+    from reg.bot import Replier
+
+    return Replier(run, decoding)
+
+
+def _pairs(args: Namespace) -> list[Pair]:
+    corpus = read_corpus([args.input])
+    say(f"Read {corpus.summary()}")
+    return list(corpus.pairs.slice(0, args.limit).to_pylist())
+
+
+def _decoding(args: Namespace) -> dict[str, Any]:
+    overrides = parse_overrides(args.overrides)
+    if other := next((key for key in overrides if not key.startswith("decoding.")), None):
+        raise InputError(f"{other}: a finished run takes only decoding keys, such as decoding.temperature=0.7")
+    return {key.removeprefix("decoding."): value for key, value in overrides.items()}
+
+
+def _own_name() -> str:
+    """How this command was started, so that advice can be pasted even if `reg` is not on PATH."""
+    started = Path(sys.argv[0])
+    if started.stem != "reg":
+        return "python -m reg"
+    return "reg" if which("reg") == str(started) else shlex.quote(sys.argv[0])

@@ -1,0 +1,77 @@
+"""`reg evaluate`: a run's figures on a set of pairs, through the reply path."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from reg.attributes.levels import ATTRIBUTES, LEVELS, to_codes, to_names
+from reg.attributes.tagger import Tagger
+from reg.bot import BATCH, Replier, Reply
+from reg.corpus.pairs import Pair
+from reg.evaluation import text
+from reg.evaluation.retrieval import Exemplars
+from reg.pretrained import best_device
+from reg.progress import in_slices
+from reg.retrieval.encoder import Encoder
+
+PERPLEXITY_TOKENS = 256
+
+
+def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
+    """Each pair is answered twice: with nothing known of its true reply, and steered to that reply's levels."""
+    tagger = Tagger._stored(replier.run.folder / "tagger")
+    topic_encoder = Encoder.load(replier.run.folder / "topic-encoder").to(best_device())
+    contexts, references = [pair["context"] for pair in pairs], [pair["reply"] for pair in pairs]
+    truth = to_codes(tagger.tag(contexts, references))
+
+    replies: dict[str, list[Reply]] = {"planned": [], "steered": []}
+    losses, tokens, vectors = dict.fromkeys(replies, 0.0), 0, []
+    for rows in in_slices(range(len(pairs)), BATCH, "Evaluating"):
+        dialogues, own = [contexts[row] for row in rows], [pairs[row]["conversation_id"] for row in rows]
+        targets = [replier.prompts.target(references[row], PERPLEXITY_TOKENS) for row in rows]
+        requests = {"planned": [{} for _ in rows], "steered": [to_names(truth[row]) for row in rows]}
+        for mode in replies:
+            drafts = replier.draft(dialogues, requests[mode], own)
+            replies[mode] += replier.write(drafts, seed=0)
+            losses[mode] += sum(replier.engine.score([draft.source for draft in drafts], targets))
+        tokens += sum(map(len, targets))
+        vectors.append(topic_encoder.embed(dialogues))
+
+    written = {mode: [reply.text for reply in found] for mode, found in replies.items()}
+    exemplars, topics = Exemplars(replier.run), np.vstack(vectors)
+    blind, steered = (exemplars.rows_of([reply.exemplars[0] for reply in replies[mode]]) for mode in replies)
+    # The baselines take no requests, so their steered exemplars are their blind ones.
+    found = {"reg": (blind, steered)} | {
+        name: (rows, rows) for name, rows in exemplars.baselines(pairs, topics).items()
+    }
+    return {
+        "pairs": len(pairs),
+        "replies": {
+            mode: {"perplexity": math.exp(losses[mode] / tokens)}
+            | text.overlap(texts, references)
+            | text.diversity(texts)
+            for mode, texts in written.items()
+        }
+        | {"human": text.diversity(references)},
+        "obedience": obedience(
+            truth, *(to_codes(tagger.tag(contexts, written[mode])) for mode in ("steered", "planned"))
+        ),
+        "retrieval": {name: exemplars.measure(pairs, topics, truth, *rows) for name, rows in found.items()},
+    }
+
+
+def obedience(asked: np.ndarray, steered: np.ndarray, unsteered: np.ndarray) -> dict[str, dict[str, float]]:
+    """How often replies have a requested level, beside how often they have it anyway. Arrays are [pairs, 4]."""
+    table = {}
+    for column, name in enumerate(ATTRIBUTES):
+        cases = {f"{name}={level}": asked[:, column] == code for code, level in enumerate(LEVELS)}
+        for label, rows in ({name: np.ones(len(asked), dtype=bool)} | cases).items():
+            if rows.any():
+                table[label] = {
+                    "requests": int(rows.sum()),
+                    "obeyed": 100 * float((steered == asked)[rows, column].mean()),
+                    "unsteered": 100 * float((unsteered == asked)[rows, column].mean()),
+                }
+    return table

@@ -1,0 +1,68 @@
+"""A run's report.html. It quotes no corpus text: that lives in the index alone, where it can be deleted."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+import pyarrow as pa
+from markupsafe import Markup
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from reg import samples
+from reg.attributes.levels import ATTRIBUTES, LEVELS
+from reg.bot import Bot, Replier
+from reg.evaluation.evaluate import evaluate
+from reg.evaluation.tables import tables
+from reg.run import Run
+
+_CURVES = {
+    ("g1", "loss"): "G1: cross-entropy",
+    ("joint", "cross_entropy"): "G2: cross-entropy",
+    ("joint", "kl"): "Retriever: KL from the teacher",
+    ("joint", "teacher_entropy"): "Teacher's entropy (dashed: flat)",
+    ("joint", "distinct_exemplars"): "Distinct top exemplars in a batch",
+    ("joint", "topic_drift"): "Encoder's drift from untrained",
+}
+
+
+def write_report(run: Run, history: dict[str, list[dict[str, Any]]], valid: pa.Table) -> None:
+    replier = Replier(run)
+    results = evaluate(replier, valid.to_pylist())
+    replies = Bot(replier).replies([[{"role": "user", "content": prompt}] for prompt in samples.PROMPTS], seed=0)
+    exemplars = pa.concat_tables(shard.exemplars for shard in replier.index.shards)
+    flat = np.log(run.manifest.config.joint.candidates)
+    page = jinja2.Template(Path(__file__).with_name("report.html.j2").read_text("utf-8"), autoescape=True).render(
+        manifest=run.manifest,
+        exemplars=len(exemplars),
+        valid_pairs=len(valid),
+        curves=[_curve(title, history[stage], name, flat) for (stage, name), title in _CURVES.items()],
+        shares={
+            name: {level: exemplars[name].to_pylist().count(level) / len(exemplars) for level in LEVELS}
+            for name in ATTRIBUTES
+        },
+        tables={title: Markup(table) for title, table in tables(results, "html").items()},
+        samples=zip(samples.PROMPTS, replies, strict=True),
+    )
+    (run.folder / "report.html").write_bytes(page.encode())
+
+
+def _curve(title: str, history: list[dict[str, Any]], name: str, flat_entropy: float) -> Markup:
+    figure = Figure(figsize=(4, 2.7), layout="constrained")
+    axes = figure.subplots()
+    windows = np.array_split(np.array([(r["step"], r["train"][name]) for r in history]), min(len(history), 60))
+    axes.plot(*np.array([window.mean(axis=0) for window in windows]).T, color="#3b6ea5", label="train")
+    valid = [(record["step"], record["valid"][name]) for record in history if "valid" in record]
+    axes.plot(*zip(*valid, strict=True), "o", color="#d9822b", label="valid")
+    if name == "teacher_entropy":
+        axes.axhline(flat_entropy, color="grey", linestyle="--")
+    axes.set_title(title, fontsize=11)
+    axes.set_xlabel("step")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    svg = io.StringIO()
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return Markup(svg.getvalue()[svg.getvalue().index("<svg") :])

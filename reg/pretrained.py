@@ -1,0 +1,55 @@
+"""Hugging Face models: loading them, their terms, and the precision that they run in."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import metadata_load
+from safetensors import SafetensorError
+from transformers.utils import cached_file
+
+from reg.config import Precision
+from reg.errors import InputError
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+@contextmanager
+def loading(key: str, name: str, kind: str) -> Iterator[None]:
+    """Turn a failure to load the model that the config names into one line."""
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = str(error).strip().split("\n")[0].split(". ")[0].rstrip(".")
+        raise InputError(
+            f"{key}: cannot load {name!r} ({reason}); give a Hugging Face name or folder of {kind}"
+        ) from None
+
+
+def terms_of(name: str) -> str:
+    """The licence on the model's card."""
+    try:
+        card: dict[str, Any] = metadata_load(cached_file(name, "README.md")) or {}
+    except (OSError, TypeError, ValueError):
+        card = {}
+    return str(card.get("license", "not stated on its card"))
+
+
+def best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager:
+    """bf16 halves the time of matrix products where the hardware has it, and is far slower where it is emulated."""
+    if precision != "auto":
+        wanted = precision == "bf16"
+    elif device.type == "cuda":
+        wanted = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        wanted = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+    return torch.autocast(device.type, torch.bfloat16, enabled=wanted)

@@ -1,0 +1,81 @@
+"""The retriever's trained part: a sentence encoder, and its learned preference among levels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, AutoTokenizer
+
+from reg.attributes.levels import ATTRIBUTES, LEVELS
+from reg.config import Precision
+from reg.corpus.pairs import Dialogue
+from reg.pretrained import autocast, loading
+from reg.storage import Location
+
+_PREFERENCE = "preference.safetensors"
+_CHARACTERS_PER_TOKEN = 16
+_BATCH = 64
+
+
+class Encoder(nn.Module):
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        super().__init__()
+        self.model, self.tokenizer = model, tokenizer
+        self.tokenizer.truncation_side = "left"
+        self.preference = nn.Linear(model.config.hidden_size, len(ATTRIBUTES) * len(LEVELS), bias=False)
+        nn.init.zeros_(self.preference.weight)
+        self.eval()
+
+    @classmethod
+    def pretrained(cls, name: str, context_tokens: int) -> Self:
+        with loading("retriever.model", name, "a BERT-like sentence encoder"):
+            model, tokenizer = AutoModel.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
+            if model.config.is_encoder_decoder or tokenizer.pad_token is None:
+                raise ValueError(f"it is a {model.config.model_type} model")
+        positions = getattr(model.config, "max_position_embeddings", context_tokens + 2) - 2
+        tokenizer.model_max_length = min(context_tokens, positions)
+        return cls(model, tokenizer)
+
+    @classmethod
+    def load(cls, folder: Location) -> Self:
+        with folder.downloaded() as path:
+            encoder = cls(AutoModel.from_pretrained(path, use_safetensors=True), AutoTokenizer.from_pretrained(path))
+            encoder.preference.load_state_dict(safetensors.torch.load_file(path / _PREFERENCE))
+        return encoder
+
+    def save(self, path: Path) -> None:
+        self.model.save_pretrained(path)
+        self.tokenizer.save_pretrained(path)
+        safetensors.torch.save_file(self.preference.state_dict(), path / _PREFERENCE)
+
+    def tokenize(self, dialogues: Sequence[Dialogue]) -> list[list[int]]:
+        keep = _CHARACTERS_PER_TOKEN * self.tokenizer.model_max_length
+        texts = [" ".join(message["content"] for message in dialogue)[-keep:] for dialogue in dialogues]
+        return list(self.tokenizer(texts, truncation=True, split_special_tokens=True)["input_ids"])
+
+    def forward(self, tokens: Sequence[list[int]]) -> Tensor:
+        """[dialogues, width] unit vectors, by mean pooling."""
+        batch = self.tokenizer.pad({"input_ids": list(tokens)}, return_tensors="pt").to(self.model.device)
+        states = self.model(**batch).last_hidden_state.float()
+        return nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(dim=1))
+
+    @torch.no_grad()
+    def embed(self, dialogues: Sequence[Dialogue], precision: Precision = "fp32") -> np.ndarray:
+        tokens = self.tokenize(dialogues)
+        order = np.argsort([len(row) for row in tokens], kind="stable")
+        vectors = np.empty((len(tokens), self.preference.in_features), dtype=np.float32)
+        with autocast(self.model.device, precision):
+            for rows in np.split(order, range(_BATCH, len(order), _BATCH)):
+                vectors[rows] = self([tokens[row] for row in rows]).float().cpu().numpy()
+        return vectors
+
+    def query(self, vectors: Tensor, steering: Tensor) -> Tensor:
+        """What is matched against the index: [rows, width + 12 + emotions], laid out as `keys` are."""
+        with torch.autocast(vectors.device.type, enabled=False):
+            preference = self.preference(vectors)
+        padding = steering.shape[1] - preference.shape[1]
+        return torch.cat([vectors, steering + nn.functional.pad(preference, (0, padding))], dim=1)

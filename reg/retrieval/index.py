@@ -1,0 +1,97 @@
+"""The index of exemplars: FAISS shards, split by conversation, and the merge of their results."""
+
+import heapq
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import faiss
+import numpy as np
+import pyarrow as pa
+
+from reg.attributes.levels import ATTRIBUTES
+from reg.storage import Location
+
+SHOWN = ("conversation_id", "turn", "context", "reply", *ATTRIBUTES)
+
+
+def shard_of(conversation_id: str, shards: int) -> int:
+    return zlib.crc32(conversation_id.encode()) % shards
+
+
+def to_column(matrix: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+
+
+def to_matrix(column: pa.ChunkedArray) -> np.ndarray:
+    values = column.combine_chunks().flatten().to_numpy()
+    return np.array(values, dtype=np.float32).reshape(-1, column.type.list_size)
+
+
+@dataclass(frozen=True)
+class Hit:
+    score: float
+    shard: "Shard"
+    row: int
+
+    def exemplar(self) -> dict[str, Any]:
+        return dict(self.shard.exemplars.slice(self.row, 1).to_pylist()[0], score=round(self.score, 4))
+
+    def key(self) -> np.ndarray:
+        return self.shard.keys.reconstruct(self.row)
+
+
+class Shard:
+    def __init__(self, exemplars: pa.Table, keys: faiss.Index) -> None:
+        self.exemplars, self.keys = exemplars, keys
+        self.conversations: list[str] = exemplars["conversation_id"].to_pylist()
+        self._sizes = Counter(self.conversations)
+
+    @classmethod
+    def build(cls, exemplars: pa.Table, keys: np.ndarray) -> Self:
+        index = faiss.IndexFlatIP(keys.shape[1])
+        index.add(keys)
+        return cls(exemplars, index)
+
+    def save(self, folder: Location) -> None:
+        (folder / "exemplars.parquet").write_table(self.exemplars)
+        (folder / "keys.faiss").write_bytes(faiss.serialize_index(self.keys).tobytes())
+
+    @classmethod
+    def load(cls, folder: Location) -> Self:
+        keys = faiss.deserialize_index(np.frombuffer((folder / "keys.faiss").read_bytes(), dtype=np.uint8))
+        return cls((folder / "exemplars.parquet").read_table(columns=list(SHOWN)), keys)
+
+    def search(self, queries: np.ndarray, k: int, exclude: Sequence[str | None]) -> list[list[Hit]]:
+        """Each query's best `k` exemplars outside the conversation that it excludes."""
+        depth = min(k + max(self._sizes[name or ""] for name in exclude), len(self.conversations))
+        if not depth:
+            return [[] for _ in queries]
+        return [
+            [Hit(float(s), self, int(r)) for s, r in zip(scores, rows, strict=True) if self.conversations[r] != own][:k]
+            for scores, rows, own in zip(*self.keys.search(queries, depth), exclude, strict=True)
+        ]
+
+
+def merge(results: Iterable[Sequence[Hit]], k: int) -> list[Hit]:
+    return heapq.nlargest(k, (hit for hits in results for hit in hits), key=lambda hit: hit.score)
+
+
+class Index:
+    def __init__(self, shards: Iterable[Shard]) -> None:
+        self.shards = list(shards)
+
+    def search(self, queries: np.ndarray, k: int, exclude: Sequence[str | None]) -> list[list[Hit]]:
+        by_shard = [shard.search(queries, k, exclude) for shard in self.shards]
+        return [merge(results, k) for results in zip(*by_shard, strict=True)]
+
+    def draw(self, random: np.random.Generator, exclude: str) -> tuple[Shard, int]:
+        """A uniformly random exemplar outside one conversation. An index always holds at least two."""
+        sizes = np.array([len(shard.conversations) for shard in self.shards])
+        while True:
+            shard = self.shards[random.choice(len(sizes), p=sizes / sizes.sum())]
+            row = int(random.integers(len(shard.conversations)))
+            if shard.conversations[row] != exclude:
+                return shard, row

@@ -1,0 +1,15 @@
+"""Bundled text, all of it model-written: conversations for the demo, and prompts to show any run's replies on."""
+
+from pathlib import Path
+
+NAME = "reg:sample"
+CONVERSATIONS = Path(__file__).with_name("conversations.jsonl")
+TERMS = "REG's bundled sample, model-written"
+PROMPTS = (
+    "It rained all afternoon, and my daughter and I had the best time jumping in puddles!",
+    "It rained all afternoon, and the roof leaked onto everything I own.",
+    "I lost my job this morning.",
+    "I passed my driving test on the third try!",
+    "My old dog died last week and the house is so quiet.",
+    "I have an interview tomorrow and I can't stop worrying about it.",
+)

@@ -1,0 +1,77 @@
+"""The pairs that a run trains on, and the order in which it meets them."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reg.config import Data
+from reg.corpus.reader import read_corpus
+from reg.errors import InputError
+from reg.parts import PART_PAIRS, part
+from reg.progress import say
+from reg.storage import Location
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: pa.Table
+    valid: pa.Table
+    fingerprint: str
+    terms: dict[str, str]
+
+    @classmethod
+    def read(cls, config: Data, seed: int) -> Self:
+        random = np.random.default_rng(seed)
+        corpora = [read_corpus(inputs) for inputs in (config.train, config.valid) if inputs]
+        train = corpora[0].pairs
+        if config.valid:
+            valid, _ = _take_conversations(corpora[1].pairs, config.valid_pairs, random)
+        else:
+            valid, train = _take_conversations(train, min(config.valid_pairs, max(len(train) // 10, 1)), random)
+        train, _ = _take_conversations(train, config.max_pairs or len(train), random)
+        if len(train["conversation_id"].unique()) < 2:
+            raise InputError(
+                f"data.train: too few conversations ({corpora[0].summary()}); "
+                "training needs two, and one more to hold out unless data.valid is set"
+            )
+        for key, corpus in zip(("data.train", "data.valid"), corpora, strict=False):
+            say(f"{key}: {corpus.summary()}")
+        return cls(
+            train.take(random.permutation(len(train))),
+            valid.slice(0, config.valid_pairs),
+            hashlib.sha256(" ".join(corpus.fingerprint() for corpus in corpora).encode()).hexdigest(),
+            {name: terms for corpus in corpora for name, terms in corpus.terms.items()},
+        )
+
+
+def _take_conversations(pairs: pa.Table, wanted: int, random: np.random.Generator) -> tuple[pa.Table, pa.Table]:
+    """Random whole conversations until there are `wanted` pairs, and the rest."""
+    counts = pc.value_counts(pairs["conversation_id"])
+    counts = counts.take(random.permutation(len(counts)))
+    enough = int(np.searchsorted(counts.field("counts").to_numpy().cumsum(), wanted)) + 1
+    taken = pc.is_in(pairs["conversation_id"], counts.field("values")[:enough])
+    return pairs.filter(taken), pairs.filter(pc.invert(taken))
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The stored training pairs as an endless sequence, reshuffled within each part for each epoch."""
+
+    folder: Location
+    pairs: int
+    seed: int
+
+    def take(self, start: int, count: int) -> pa.Table:
+        pieces = []
+        while count:
+            epoch, position = divmod(start, self.pairs)
+            number, offset = divmod(position, PART_PAIRS)
+            table = part(self.folder, number).read_table()
+            rows = np.random.default_rng([self.seed, epoch, number]).permutation(len(table))[offset : offset + count]
+            pieces.append(table.take(rows))
+            start, count = start + len(rows), count - len(rows)
+        return pa.concat_tables(pieces)

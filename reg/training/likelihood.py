@@ -1,0 +1,30 @@
+"""The objective of G1: the likelihood of the true reply, given its prompt."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from reg.config import Stage
+from reg.generation.generator import Generator
+from reg.storage import Location
+from reg.training.loop import Batch, Objective
+
+
+class Likelihood(Objective):
+    def __init__(self, folder: Location, config: Stage) -> None:
+        super().__init__()
+        self.generator, self.config = Generator.load(folder / "generator"), config
+        for matrix in (self.generator.model.get_input_embeddings(), self.generator.model.get_output_embeddings()):
+            matrix.weight.requires_grad_(config.train_embeddings)
+
+    def forward(self, batch: Batch, mine: slice) -> dict[str, Tensor]:
+        losses = self.generator([row["source"] for row in batch[mine]], [row["target"] for row in batch[mine]])
+        return {"loss": losses.sum() / sum(len(row["target"]) for row in batch)}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        trained = [parameter for parameter in self.generator.parameters() if parameter.requires_grad]
+        return [{"params": trained, "lr": self.config.learning_rate}]
+
+    def save(self, folder: Path) -> None:
+        self.generator.save(folder / "generator")
