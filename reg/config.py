@@ -56,7 +56,7 @@ class Retriever(Section):
     """A Hugging Face name or folder of a BERT-like sentence encoder."""
     context_tokens: int = Field(default=128, ge=8)
     """The encoder reads this much of a dialogue's end."""
-    level_weight: NonNegativeFloat = 0.4
+    level_weight: NonNegativeFloat = 0.25
     """What an exemplar's score loses for each level that differs from the planned one."""
     feeling_weight: NonNegativeFloat = 1.0
     """What it gains for a predicted emotion in common, where the corpus has emotion labels."""
