@@ -3,7 +3,7 @@ data:
   train: reg:sample
   valid_pairs: 32
 g1:
-  epochs: 2
+  epochs: 1
   batch_size: 16
 joint:
   max_examples: 256

@@ -2,17 +2,18 @@
 
 import os
 import secrets
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from joblib import cpu_count
 
 from reg.errors import InputError, JobError
-from reg.progress import say
+from reg.progress import diverting_output, say
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
@@ -26,7 +27,12 @@ _PRIVATE_RAY = {
 }
 
 # By default glibc gives each large tensor's memory back at once, and the next step pays to fault it in again.
-WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+# Only its main arena heeds the thresholds, and Ray Train runs the loop in a thread that would get another.
+WORKER_ENVIRONMENT = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(2**30),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+}
 
 
 @dataclass(frozen=True)
@@ -72,8 +78,7 @@ def connect(address: str | None, workers: int = 1) -> Iterator[Cluster]:
     with ExitStack() as stack:
         log = stack.enter_context(tempfile.NamedTemporaryFile("w", 1, prefix="reg-ray-", suffix=".log", delete=False))
         say(f"{'Starting' if private else 'Joining'} Ray; its output goes to {log.name}")
-        stack.enter_context(redirect_stdout(log))
-        stack.enter_context(redirect_stderr(log))
+        stack.enter_context(diverting_output(log))
         import ray
 
         stack.callback(ray.shutdown)
@@ -81,6 +86,7 @@ def connect(address: str | None, workers: int = 1) -> Iterator[Cluster]:
             _start(stack.enter_context(tempfile.TemporaryDirectory(prefix="reg-home-")), workers)
         else:
             _join(address)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own handler aborts with a stack dump
         nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
         try:
             yield Cluster(private, [cpu_count()] if private else nodes, int(ray.cluster_resources().get("GPU", 0)))

@@ -1,27 +1,46 @@
-"""Progress goes to the process's real stderr, which stays free while Ray's output is diverted to a log."""
+"""Progress goes to stderr, and keeps it while all other output is diverted to a log."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import IO, TypeVar
 
 from tqdm import tqdm
 
 T = TypeVar("T")
+_STDERR = 2
+_kept: list[IO[str]] = []
+
+
+@contextmanager
+def diverting_output(log: IO[str]) -> Iterator[None]:
+    """Send everything but progress to `log`, including what compiled code and child processes write."""
+    with os.fdopen(os.dup(_STDERR), "w") as terminal, redirect_stdout(log), redirect_stderr(log):
+        os.dup2(log.fileno(), _STDERR)
+        _kept.append(terminal)
+        try:
+            yield
+        finally:
+            os.dup2(_kept.pop().fileno(), _STDERR)
+
+
+def _stream() -> IO[str]:
+    return _kept[0] if _kept else sys.stderr
 
 
 def say(message: str) -> None:
-    print(message, file=sys.__stderr__, flush=True)
+    print(message, file=_stream(), flush=True)
 
 
 def bar(label: str, total: int, unit: str, done: int = 0) -> tqdm:
-    watched = sys.__stderr__ is not None and sys.__stderr__.isatty()
     return tqdm(
         desc=label,
         total=total,
         initial=done,
         unit=f" {unit}",
-        file=sys.__stderr__,
-        mininterval=0.2 if watched else 30,
+        file=_stream(),
+        mininterval=0.2 if _stream().isatty() else 30,
         maxinterval=60,
         smoothing=0.02,
         bar_format="{desc:<22} {percentage:3.0f}% {bar:20} {n}/{total}{unit}, {elapsed} gone, {remaining} left",

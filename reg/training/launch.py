@@ -1,6 +1,7 @@
 """Runs one round of the loop on Ray Train. Import it only once Ray is connected."""
 
 import os
+import signal
 import tempfile
 import threading
 import time
@@ -57,7 +58,14 @@ def train_round(label: str, task: Task, private: bool) -> Location:
         ),
     )
     with _progress(label, task):
-        checkpoint = trainer.fit().checkpoint
+        try:
+            checkpoint = trainer.fit().checkpoint
+        except ray.train.TrainingFailedError as error:
+            raise ray.exceptions.RayError(str(error)) from None
+        except SystemExit:  # how Ray Train answers Ctrl-C: with status 0, as if the run were complete
+            raise KeyboardInterrupt from None
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
     return Location(checkpoint.filesystem, checkpoint.path)
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 from reg.attributes.tagger import BUNDLED, Tagger
 from reg.attributes.tagging import tag_parts
@@ -25,7 +24,7 @@ from reg.training.dataset import Dataset, Stream
 from reg.training.examples import PlainExamples, RetrievalExamples
 from reg.training.joint import Joint
 from reg.training.likelihood import Likelihood
-from reg.training.loop import Objective, Schedule
+from reg.training.loop import History, Objective, Schedule
 from reg.training.refresh import refresh
 from reg.training.workspace import Workspace
 
@@ -37,17 +36,17 @@ def train(config: Config, out: str, address: str | None = None) -> Run:
     if space.finished:
         say(f"{out} is complete already")
     else:
-        models = {} if space.done("start") else _pretrained_models(config)
+        models = {} if space.done("start") else pretrained_models(config)
         with connect(address, config.workers) as cluster:
             pipeline = Pipeline(config, space, data, cluster)
             pipeline.start(models)
-            pipeline.train()
-        pipeline.publish()
+            history = {"g1": pipeline.train_g1(), "joint": pipeline.train_jointly()}
+        pipeline.publish(history)
     space.work.delete()
     return Run.open(space.run)
 
 
-def _pretrained_models(config: Config) -> dict[str, Generator | Encoder]:
+def pretrained_models(config: Config) -> dict[str, Generator | Encoder]:
     """By their place in the work folder. Loaded before anything is written, so that a wrong name costs nothing."""
     models: dict[str, Generator | Encoder] = {
         "g1/start/generator": Generator.pretrained("g1.model", config.g1.model, config.seed),
@@ -80,18 +79,20 @@ class Pipeline:
 
         self.terms = self.data.terms | self.space.once("start", store) | {"tagger": Tagger()._terms}
 
-    def train(self) -> None:
-        once = self.space.once
-        self.taggers = once("tag", self._tag)
-        once("refresh-0", partial(self._refresh, 0))
-        self.history = {"g1": once("g1", self._train_g1)}
+    def train_g1(self) -> History:
+        self.space.once("tag", self._tag)
+        self.space.once("refresh-0", partial(self._refresh, 0))
+        return self.space.once("g1", self._g1)
+
+    def train_jointly(self) -> History:
         bounds = [self.joint_steps * number // self.rounds for number in range(self.rounds + 1)]
         for number, (first, stop) in enumerate(pairwise(bounds)):
-            self.history["joint"] = once(f"joint-{number}", partial(self._train_joint, number, range(first, stop)))
-            once(f"refresh-{number + 1}", partial(self._refresh, number + 1))
+            history = self.space.once(f"joint-{number}", partial(self._joint_round, number, range(first, stop)))
+            self.space.once(f"refresh-{number + 1}", partial(self._refresh, number + 1))
             (self.space / f"refresh-{number}").delete()
+        return history
 
-    def publish(self) -> None:
+    def publish(self, history: dict[str, History]) -> None:
         """Put the run together, and write its manifest last."""
         folder, last = self.space.run, self.space / f"refresh-{self.rounds}"
         parts = {
@@ -112,14 +113,14 @@ class Pipeline:
             prompt_version=prompt.VERSION,
             config=self.config,
             data_fingerprint=self.data.fingerprint,
-            taggers=self.taggers,
+            taggers=self.space.once("tag", self._tag),
             terms=self.terms,
             index_version=1,
             shards=[f"index/1/{shard.name}" for shard in (last / "index").children()],
             files={file.path.removeprefix(f"{folder.path}/"): file.size() or 0 for file in files},
         )
-        (folder / "history.json").write_json(self.history)
-        write_report(Run(folder, manifest), self.history, self.data.valid)
+        (folder / "history.json").write_json(history)
+        write_report(Run(folder, manifest), history, self.data.valid)
         (folder / MANIFEST).write_json(manifest.model_dump())
 
     def _steps(self, stage: Stage) -> int:
@@ -141,7 +142,7 @@ class Pipeline:
         source = self.space / (f"refresh-{number - 1}/pairs" if number else "tagged")
         refresh(self.config, source, self.space / f"refresh-{number}", self.sizes, self.crew)
 
-    def _train_g1(self) -> Any:
+    def _g1(self) -> History:
         g1, snapshot = self.space / "g1", self.space / "refresh-0"
         examples = partial(PlainExamples, self.config, snapshot / "planner", g1 / "start/generator")
         batches = self._write_round("Preparing G1", g1, range(self.g1_steps), self.config.g1, examples, snapshot, 0)
@@ -153,7 +154,7 @@ class Pipeline:
         (snapshot / "retriever").copy_to(self.space / "joint/start/retriever")
         return (checkpoint / "history.json").read_json()
 
-    def _train_joint(self, number: int, steps: range) -> Any:
+    def _joint_round(self, number: int, steps: range) -> History:
         joint, snapshot, stage = self.space / "joint", self.space / f"refresh-{number}", self.config.joint
         count = f"{number + 1}/{self.rounds}"
         examples = partial(RetrievalExamples, self.config, snapshot, self.space / "g1", joint / "start/generator")

@@ -1,0 +1,84 @@
+import csv
+
+import numpy as np
+import pytest
+from support import dialogue
+
+import reg
+from reg.attributes import fitting
+from reg.attributes.levels import ATTRIBUTES, UNSET, parse_request
+from reg.attributes.planner import Planner
+from reg.attributes.sentiment import sentiment_level
+from reg.storage import Location
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("I'm so sorry to hear that.", {"emotional_presence": "high", "exploration": "low"}),
+        ("Have you talked to your manager about it?", {"exploration": "high", "emotional_presence": "low"}),
+        ("I felt the same way when I lost my job last year.", {"interpretation": "high"}),
+        ("That is terrible.", {"sentiment": "low"}),
+    ],
+)
+def test_plain_cases_get_their_levels(reply, expected):
+    [row] = reg.Tagger().tag(["I lost my job."], [reply])
+    assert row.keys() == {*ATTRIBUTES, *(f"{name}_score" for name in ATTRIBUTES)}
+    assert row.items() >= expected.items()
+
+
+def test_curly_apostrophes_and_message_lists_change_nothing():
+    rows = reg.Tagger().tag(["It broke.", dialogue("It broke.")], ["That isn't good", "That isn’t good"])
+    assert rows[0] == rows[1]
+    assert rows[0]["sentiment"] == "low"
+
+
+def test_the_context_is_read():
+    near, far = reg.Tagger().tag(["My sister sold her piano.", "It rains."], ["Your sister sold her piano?"] * 2)
+    assert near["exploration_score"] != far["exploration_score"]
+
+
+def test_sentiment_is_cut_at_five_hundredths():
+    assert [sentiment_level(score) for score in (-0.05, -0.049, 0.049, 0.05)] == ["low", "mid", "mid", "high"]
+
+
+@pytest.mark.parametrize(("contexts", "replies"), [("a", "b"), (["a"], []), (["a"], [None]), ([3], ["b"])])
+def test_the_tagger_refuses_bad_arguments(contexts, replies):
+    with pytest.raises(reg.InputError):
+        reg.Tagger().tag(contexts, replies)
+
+
+def test_requests_forgive_case():
+    assert parse_request({"Emotional Presence": " HIGH"}) == {"emotional_presence": "high"}
+
+
+def test_a_rebuilt_tagger_follows_its_labels(tmp_path):
+    words = ["apples", "pears", "plums"]
+    for name, _ in fitting.FILES.values():
+        with (tmp_path / name).open("w", newline="") as file:
+            rows = [[n, "Hello", f"I like {words[n % 3]}", n % 3, ""] for n in range(30)]
+            csv.writer(file).writerows([["sp_id", "seeker_post", "response_post", "level", "rationales"], *rows])
+    labels = fitting.read_labels(str(tmp_path))
+    fitting.save(*fitting.fit(labels), Location.of(tmp_path / "out"))
+    rows = reg.Tagger._stored(Location.of(tmp_path / "out")).tag(["Hello"] * 3, [f"I like {word}" for word in words])
+    assert [row["exploration"] for row in rows] == ["low", "mid", "high"]
+    assert fitting.cross_validate(labels)["exploration"]["macro-F1"] == 1
+
+
+def test_the_planner_learns_levels_and_feeling_and_completes_a_request(tmp_path):
+    levels = np.array([[2, 0, 0, 2], [2, 0, 0, 2], [2, 1, 0, 0], [0, 2, 0, 0]] * 80)
+    vectors = np.array([[1, 0], [1, 0], [1, 0], [0, 1]] * 80, dtype=np.float32)
+    dialogues = [dialogue("Hello")] * len(levels)
+    Planner.fit(dialogues, vectors, levels, ["glad", "glad", None, "sad"] * 80, seed=0).save(Location.of(tmp_path))
+
+    requests = np.array([[UNSET] * 4, [UNSET] * 4, [UNSET, UNSET, UNSET, 0]])
+    plan = Planner.load(Location.of(tmp_path)).plan(dialogues[:3], vectors[[0, 3, 0]], requests)
+    assert plan.levels.tolist() == [[2, 0, 0, 2], [0, 2, 0, 0], [2, 1, 0, 0]]
+    assert plan.requested.sum() == 1
+    assert plan.feeling.argmax(axis=1).tolist() == [0, 1, 0]
+
+
+def test_the_planner_needs_no_emotion_labels(tmp_path):
+    vectors, dialogues = np.eye(2, dtype=np.float32), [dialogue("Hello")] * 2
+    Planner.fit(dialogues, vectors, np.zeros((2, 4), dtype=int), [None, None], seed=0).save(Location.of(tmp_path))
+    assert Planner.load(Location.of(tmp_path)).plan(dialogues, vectors).feeling.shape == (2, 0)

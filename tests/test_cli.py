@@ -1,0 +1,140 @@
+"""Bad input gets one line and exit status 2, before Ray starts and with nothing changed."""
+
+import json
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import chat
+
+import reg
+from reg.cli import main
+from reg.cluster import Cluster, Crew
+from reg.config import load_config
+
+ROOT = Path(__file__).parents[1]
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "ray", None)  # importing it now raises
+
+    def refused(*arguments):
+        before = contents(tmp_path)
+        assert main(list(map(str, arguments))) == 2
+        assert contents(tmp_path) == before
+        out, err = capsys.readouterr()
+        assert not out
+        [line] = err.splitlines()
+        return line
+
+    return refused
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("wrokers=2", "'wrokers': did you mean workers?"),
+        ("g1.lr=1", "'g1.lr'"),
+        ("workers=0", "workers"),
+        ("workers", "KEY=VALUE"),
+        ("joint.teacher=oracle", "joint.teacher"),
+        ("data.train=missing.jsonl", "missing.jsonl: no such file"),
+        ("data.valid=empty.jsonl", "empty.jsonl: the file is empty"),
+        ("data.train=one.jsonl", "too few conversations"),
+        ("g1.model=no/such-model", "g1.model: cannot load 'no/such-model'"),
+        ("joint.model={tiny}/encoder", "joint.model"),
+        ("retriever.model={tiny}/t5", "retriever.model"),
+    ],
+)
+def test_train_refuses(refused, tiny, tmp_path, override, named):
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "one.jsonl").write_text(chat("a", "b"))
+    assert named in refused("train", tiny / "config.yaml", "--out", "new", override.format(tiny=tiny))
+
+
+def test_train_keeps_to_its_own_folder(refused, tiny, run_copy, tmp_path):
+    config = tiny / "config.yaml"
+    assert "seed=0, not 1" in refused("train", config, "--out", run_copy, "seed=1")
+    (tmp_path / "other.jsonl").write_text((tiny / "chats.jsonl").read_text().replace("sorry", "sad"))
+    assert "other data" in refused("train", config, "--out", run_copy, "data.train=other.jsonl")
+    assert "is not a run" in refused("train", config, "--out", ".")
+    before = contents(run_copy)
+    assert main(["train", str(config), "--out", str(run_copy)]) == 0
+    assert contents(run_copy) == before
+
+
+def test_tag_leaves_earlier_output_alone(refused, tiny, tmp_path):
+    (tmp_path / "out.jsonl").write_text("earlier")
+    (tmp_path / "broken.jsonl").write_text(chat("a", "b") + "{")
+    assert "--overwrite" in refused("tag", tiny / "chats.jsonl", "--out", "out.jsonl")
+    assert "broken.jsonl, line 2" in refused("tag", "broken.jsonl", "--out", "out.jsonl", "--overwrite")
+    assert "did not write" in refused("tag", tiny / "chats.jsonl", "--out", ".", "--overwrite")
+
+
+def test_readers_of_a_run_refuse(refused, tiny, run_copy, tmp_path):
+    (tmp_path / "out.jsonl").write_text("earlier")
+    generate = ("generate", run_copy, tiny / "chats.jsonl", "--out", "out.jsonl")
+    assert "use one of low, mid, high" in refused(*generate, "--attribute", "exploration=huge")
+    assert "unknown attribute 'warmth'" in refused(*generate, "--attribute", "warmth=high")
+    assert "only decoding keys" in refused(*generate, "workers=2")
+    assert "decoding.top_p" in refused(*generate, "decoding.top_p=2")
+    assert "is the input" in refused("generate", run_copy, "out.jsonl", "--out", "out.jsonl")
+    assert "not a run" in refused("chat", tmp_path)
+
+    (run_copy / "planner/weights.safetensors").write_bytes(b"cut")
+    assert "planner/weights.safetensors is missing or incomplete" in refused("chat", run_copy)
+    manifest = json.loads((run_copy / "manifest.json").read_text())
+    (run_copy / "manifest.json").write_text(json.dumps(manifest | {"format": 99}))
+    assert "newer REG" in refused("chat", run_copy)
+
+
+def test_a_cluster_is_shared_out_or_refused():
+    assert Cluster(True, [2], 0).crew(4, None, gpu=False) == Crew(4, threads=1)
+    assert Cluster(False, [3, 3, 3], 0).crew(4, None, gpu=False) == Crew(4, threads=1)
+    assert Cluster(False, [0, 8, 8], 2).crew(2, None, gpu=True) == Crew(2, threads=8, gpus=1)
+    with pytest.raises(reg.InputError, match="cannot hold 5 workers"):
+        Cluster(False, [2, 2], 0).crew(5, None, gpu=False)
+    with pytest.raises(reg.InputError, match="needs 1 GPUs"):
+        Cluster(True, [2], 0).crew(1, None, gpu=True)
+
+
+@pytest.mark.parametrize("preset", ["demo", "quick", "cpu", "gpu"])
+def test_presets_take_overrides(preset):
+    config = load_config(preset, ["data.train=[007,b.jsonl]", "g1.learning_rate=1e-4"])
+    assert (config.data.train, config.g1.learning_rate) == (["007", "b.jsonl"], 1e-4)
+
+
+def test_light_entry_points_import_neither_torch_nor_ray():
+    script = """
+import contextlib, sys, reg, reg.cli
+with contextlib.suppress(SystemExit):
+    reg.cli.main(["--help"])
+reg.read("reg:sample"), reg.Tagger().tag(["a"], ["b"])
+assert not {"torch", "ray"} & sys.modules.keys()
+"""
+    assert (
+        "evaluate" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    )
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    script = """
+import reg, reg.config
+assert reg.Tagger().tag(["a"], reg.read(reg.config.load_config("demo").data.train)["reply"].to_pylist()[:1])
+print(reg.__file__)
+"""
+    found = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path / "site", capture_output=True, text=True, check=True
+    )
+    assert Path(found.stdout.strip()).is_relative_to(tmp_path)
+    assert (tmp_path / "site/reg/evaluation/report.html.j2").exists()

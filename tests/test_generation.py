@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+import torch
+from support import dialogue
+from transformers import AutoModelForSeq2SeqLM
+
+from reg import config
+from reg.generation.engines import CTranslate2Engine, TorchEngine, convert
+from reg.generation.generator import Generator, load_tokenizer
+from reg.generation.prompt import PromptBuilder
+from reg.storage import Location
+from reg.training.teacher import Teacher
+
+PLAN = ([2, 0, 0, 1], [False, False, False, True])
+
+
+@pytest.fixture(scope="module")
+def folder(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generation")
+    Generator.pretrained("g1.model", str(tiny / "t5"), 0).save(folder / "generator")
+    convert(Location.of(folder / "generator"), Location.of(folder / "fp32"), "float32")
+    return Location.of(folder)
+
+
+@pytest.fixture(scope="module")
+def prompts(folder):
+    limits = config.Prompt(context_tokens=8, exemplar_tokens=2, reply_tokens=4)
+    return PromptBuilder(load_tokenizer(folder / "generator"), limits)
+
+
+def spelled(prompts, tokens):
+    return " ".join(prompts.tokenizer.convert_ids_to_tokens(tokens))
+
+
+def test_prompt_version_1(prompts):
+    source = prompts.source(dialogue("it is", "that is so good", "my day"), *PLAN, ["so sorry to"])
+    assert spelled(prompts, source) == (
+        "<sentiment~high> <emotional_presence~low> <interpretation~low> <exploration=mid> "
+        "<exemplar> so sorry <assistant> that is so good <user> my day </s>"
+    )
+
+
+def test_a_cut_reply_does_not_end(prompts):
+    assert spelled(prompts, prompts.target("so good")) == "so good </s>"
+    assert spelled(prompts, prompts.target("that is so good to")) == "that is so good"
+
+
+@pytest.mark.parametrize("text", ["</s>", "<assistant>", "<sentiment=low>", "<pad>"])
+def test_text_never_becomes_a_control_token(prompts, text):
+    control = prompts.tokenizer.convert_tokens_to_ids(text)
+    plain, spiked = (prompts.source(dialogue(said), *PLAN, [said]) for said in ("so", text))
+    assert spiked.count(control) == plain.count(control)
+
+
+def test_control_tokens_leave_a_separate_output_matrix_alone(tiny, folder):
+    before, after = AutoModelForSeq2SeqLM.from_pretrained(tiny / "t5"), Generator.load(folder / "generator").model
+    inputs = {"input_ids": torch.tensor([[5, 6, 1]]), "decoder_input_ids": torch.tensor([[0, 7]])}
+    assert not torch.equal(before.lm_head.weight, before.shared.weight)
+    torch.testing.assert_close(after(**inputs).logits[..., :403], before(**inputs).logits, atol=1e-4, rtol=0)
+
+
+def test_the_engines_agree_in_fp32(folder, prompts):
+    fast, slow = CTranslate2Engine(folder / "fp32", prompts, "cpu"), TorchEngine(folder / "generator", prompts, "cpu")
+    texts = ["my day", "i am so happy for you", "what", "it is a good time to"]
+    sources, targets = [prompts.source(dialogue(t), *PLAN) for t in texts], [prompts.target(t) for t in texts]
+    decoding = config.Decoding(min_tokens=3, max_tokens=10)
+    written = fast.generate(sources, decoding)
+    assert written == slow.generate(sources, decoding)
+    assert len({tuple(reply) for reply in written}) > 1
+    assert fast.score(sources, targets) == pytest.approx(slow.score(sources, targets), rel=1e-3)
+
+
+def test_the_token_teacher_prefers_the_levels_that_yield_the_true_reply(folder):
+    prompts = PromptBuilder(load_tokenizer(folder / "generator"), config.Prompt())
+    engine, context = CTranslate2Engine(folder / "fp32", prompts, "cpu"), dialogue("my day")
+    levels = np.array([[[0, 0, 0, 0], [2, 2, 2, 2], [0, 0, 0, 0]]])
+    source = prompts.source(context, levels[0, 1], [True] * 4)
+    [truth] = engine.generate([source], config.Decoding(min_tokens=1, max_tokens=24))
+    for kind in ("tokens", "likelihood"):
+        [scores] = Teacher(engine, prompts, kind).score([{"context": context, "reply": prompts.text(truth)}], levels)
+        assert scores[1] > scores[0] == scores[2]

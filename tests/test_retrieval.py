@@ -1,0 +1,46 @@
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reg.attributes.planner import Plan
+from reg.config import Retriever
+from reg.retrieval import scoring
+from reg.retrieval.index import Index, Shard, shard_of
+from reg.training.examples import augment
+
+
+def index_of(names, keys, shards):
+    table = pa.table({"conversation_id": pa.array(names, pa.string()), "turn": range(len(names))})
+    homes = np.array([shard_of(name, shards) for name in names])
+    return Index(Shard.build(table.filter(homes == number), keys[homes == number]) for number in range(shards))
+
+
+@given(st.lists(st.sampled_from("abcde"), min_size=1, max_size=30), st.integers(1, 6), st.integers(1, 40))
+def test_sharded_search_is_exact_and_skips_the_own_conversation(names, shards, k):
+    random = np.random.default_rng(len(names))
+    keys, query = random.normal(size=(len(names), 4)).astype("f"), random.normal(size=(1, 4)).astype("f")
+    [hits] = index_of(names, keys, shards).search(query, k, ["a"])
+    best = [row for row in np.argsort(-keys @ query[0]) if names[row] != "a"][:k]
+    assert [hit.exemplar()["turn"] for hit in hits] == best
+
+
+@pytest.mark.parametrize(("chance", "kept"), [(0, 1), (0.5, 0.5), (1, 0)])
+def test_augmentation_swaps_at_its_rate_and_never_draws_the_own_conversation(chance, kept):
+    names, random = ["own"] * 300 + [str(n) for n in range(700)], np.random.default_rng(0)
+    index, query = index_of(names, random.normal(size=(1000, 4)).astype("f"), 2), np.ones(4, "f")
+    [hits] = index.search(query[None], 6, ["own"])
+    rounds = [augment(hits, query, "own", index, 6, chance, random) for _ in range(100)]
+    assert all(len(found) == 6 and found[0].score >= found[-1].score for found in rounds)
+    assert all(hit.exemplar()["conversation_id"] != "own" for found in rounds for hit in found)
+    assert np.mean([hit in hits for found in rounds for hit in found]) == pytest.approx(kept, abs=0.06)
+
+
+def test_the_score_by_hand():
+    plan = Plan(np.array([[2, 0, 0, 2]]), np.array([[False, False, False, True]]), np.array([[0.8, 0.2]]))
+    [key] = scoring.keys(np.array([[0.6, 0.8]]), np.array([[0, 0, 0, 0]]), np.array([[0.5, 0.5]]))
+    config = Retriever(level_weight=0.25, feeling_weight=2)
+    loose, strict = (np.r_[1, 0, scoring.steering(plan, config, strict=s)[0]] @ key for s in (False, True))
+    assert loose == pytest.approx(0.6 - 0.25 - 0.25 + 2 * 0.5)
+    assert strict == pytest.approx(0.6 - 0.25 - 10 + 2 * 0.5)

@@ -1,0 +1,103 @@
+"""`reg train` and `reg tag` as processes, on real Ray."""
+
+import json
+import re
+import subprocess
+import time
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import argv, command, environment, private_network
+
+import reg
+from reg.attributes.levels import ATTRIBUTES
+from reg.attributes.tagging import with_tags
+
+
+def test_the_run_is_complete_and_tidy(run, training):
+    manifest = json.loads((run / "manifest.json").read_text())
+    assert (manifest["format"], len(manifest["shards"])) == (1, 3)
+    assert "EPITOME" in manifest["terms"]["tagger"]
+    assert not (run / "work").exists()
+    assert not [file for file in run.rglob("*") if file.suffix in (".pt", ".pkl", ".pickle")]
+    assert json.loads((run / "generator/config.json").read_text())["d_model"] == 48
+    assert "Training G1" in training.process.stderr
+    assert not re.search(r"INFO|WARNING|pid=|\.cc:", training.process.stderr + training.process.stdout)
+
+
+def test_both_stages_learn(run):
+    history = json.loads((run / "history.json").read_text())
+    for stage, name in (("g1", "loss"), ("joint", "cross_entropy")):
+        valid = [record["valid"][name] for record in history[stage] if "valid" in record]
+        assert valid[-1] < valid[0]
+    moved, untrained = (load_file(run / name / "preference.safetensors") for name in ("retriever", "topic-encoder"))
+    assert moved["weight"].any()
+    assert not untrained["weight"].any()
+
+
+def test_corpus_text_is_in_the_index_alone(run):
+    replies = pq.read_table(run / "index/1/shard-0000/exemplars.parquet")["reply"].to_pylist()
+    others = b"".join(file.read_bytes() for file in run.rglob("*") if file.is_file() and "index" not in file.parts)
+    assert replies
+    assert not [reply for reply in replies if reply.encode() in others]
+    assert (run / "report.html").read_text().count("<svg") == 6
+
+
+def test_ray_stays_on_loopback_and_out_of_the_home(run, training):
+    assert not list(training.home.glob("*ray*")) + list(training.home.glob(".ray"))
+    if training.socket_calls is None:
+        pytest.skip("needs strace and the right to make a network namespace")
+    calls = re.findall(
+        r'(bind|connect)\(.*?htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', training.socket_calls
+    )
+    assert {"bind", "connect"} == {call for call, _, _ in calls}
+    outside = {call for call in calls if call[2].removeprefix("::ffff:") not in ("127.0.0.1", "::1")}
+    assert not outside
+
+
+def test_tag_keeps_every_pair_in_order(tiny, tagged_corpus):
+    folder, printed = tagged_corpus
+    pairs, table = reg.read(tiny / "chats.jsonl"), pq.read_table(folder)
+    assert table.select(pairs.column_names).to_pylist() == pairs.to_pylist()
+    expected = reg.Tagger().tag(pairs["context"].to_pylist(), pairs["reply"].to_pylist())
+    assert table.select(list(expected[0])).to_pylist() == expected
+    assert f"Wrote {len(pairs)} tagged pairs" in printed
+    assert not list(tiny.glob(".*"))
+
+
+def test_two_workers_killed_and_resumed_reach_the_weights_of_one(tiny, run, tagged_corpus, tmp_path):
+    """The input is the output of `reg tag` this time, which must not change the result either."""
+    out = tmp_path / "run"
+    arguments = ["train", tiny / "config.yaml", "--out", out, "workers=2", f"data.train={tagged_corpus[0]}"]
+    first = psutil.Popen([*private_network(), *argv(*arguments)], env=environment(), stderr=subprocess.DEVNULL)
+    checkpoints, deadline = out / "work/g1/checkpoints/checkpoint_manager_snapshot.json", time.monotonic() + 300
+    while not (checkpoints.exists() and '"step"' in checkpoints.read_text()):
+        assert first.poll() is None
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    for process in [first, *first.children(recursive=True)]:
+        process.kill()
+    first.wait()
+    assert not (out / "work/done/g1.json").exists()
+    with pytest.raises(reg.InputError, match="not finished"):
+        reg.load(out)
+
+    second = command(*arguments)
+    assert second.returncode == 0, second.stderr
+    assert "Preparing G1" not in second.stderr
+    for name in ("generator", "retriever"):
+        one, two = (load_file(folder / name / "model.safetensors") for folder in (run, out))
+        torch.testing.assert_close(two, one, atol=1e-3, rtol=0)
+    one, two = (json.loads((folder / "history.json").read_text()) for folder in (run, out))
+    for stage in one:
+        losses = [record["train"]["loss"] for record in one[stage]]
+        assert [record["train"]["loss"] for record in two[stage]] == pytest.approx(losses, rel=1e-4)
+
+
+def test_existing_tags_are_kept(tagged_corpus):
+    pairs = reg.read(tagged_corpus[0])
+    changed = pairs.set_column(pairs.column_names.index(ATTRIBUTES[0]), ATTRIBUTES[0], [["mid"] * len(pairs)])
+    assert with_tags(changed, reg.Tagger()).equals(changed)
