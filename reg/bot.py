@@ -45,22 +45,22 @@ class Draft:
 class Replier:
     """The path's steps, for the commands. Users of the library get them through `Bot`."""
 
-    def __init__(self, run: Run, decoding: Mapping[str, Any] | None = None) -> None:
-        self.run, self.config = run, run.manifest.config
+    def __init__(self, run: Run, decoding: Mapping[str, Any] | None = None, device: str | None = None) -> None:
+        self.run, self.config, self.device = run, run.manifest.config, device or best_device()
         self.decoding = validated(Decoding, self.config.decoding.model_dump() | dict(decoding or {}))
-        self.encoder = Encoder.load(run.folder / "retriever").to(best_device())
+        self.encoder = Encoder.load(run.folder / "retriever").to(self.device)
         self.planner = Planner.load(run.folder / "planner")
         self.index = Index(map(Shard.load, run.shards))
         self.prompts = PromptBuilder(load_tokenizer(run.folder / "generator"), self.config.prompt)
         self.engine: Engine = (
             self._torch
             if self.decoding.engine == "torch"
-            else CTranslate2Engine(run.folder / "ctranslate2", self.prompts, best_device())
+            else CTranslate2Engine(run.folder / "ctranslate2", self.prompts, self.device)
         )
 
     @cached_property
     def _torch(self) -> TorchEngine:
-        return TorchEngine(self.run.folder / "generator", self.prompts, best_device())
+        return TorchEngine(self.run.folder / "generator", self.prompts, self.device)
 
     def draft(
         self, dialogues: Sequence[Dialogue], requests: Sequence[Mapping[str, str]], exclude: Sequence[str | None]

@@ -23,6 +23,7 @@ _PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Linux on 127.0.0.1 too
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a stray call after shutdown would start a Ray without these guards
     "RAY_AUTH_MODE": "token",
 }
 
@@ -33,6 +34,8 @@ WORKER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**30),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
 }
+# oneDNN keeps a kernel for each shape it has met. Batches rarely repeat one, and the leftovers fragment the heap.
+WORKER_ENVIRONMENT |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 
 
 @dataclass(frozen=True)

@@ -6,22 +6,19 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 from shutil import which
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tabulate import tabulate
 
 from reg import samples
 from reg.attributes.levels import LEVELS, parse_assignments
-from reg.config import load_config, parse_overrides
+from reg.config import Config, flatten, load_config, parse_overrides, validated
 from reg.corpus.pairs import Pair
 from reg.corpus.reader import read_corpus
 from reg.errors import InputError
 from reg.progress import say
 from reg.run import Run
 from reg.storage import Location
-
-if TYPE_CHECKING:
-    from reg.bot import Replier
 
 
 def demo(args: Namespace) -> None:
@@ -61,21 +58,25 @@ def train(args: Namespace) -> None:
 
 def generate(args: Namespace) -> None:
     request, out = parse_assignments(args.attribute), Location.of(args.out)
-    if out.is_folder() or out.path == Location.of(args.input).path:
-        raise InputError(f"{args.out}: is {'a folder' if out.is_folder() else 'the input'}; give --out a new file name")
-    run, decoding, pairs = Run.open(args.run), _decoding(args), _pairs(args)
+    if out.is_folder() or not out.name.lower().endswith(".jsonl"):
+        raise InputError(f"{args.out}: --out must name a file that ends in .jsonl")
+    if out == Location.of(args.input):
+        raise InputError(f"{args.out}: is the input; choose another --out")
+    (run, decoding), pairs = _run(args), _pairs(args)
+    from reg.bot import Replier
     from reg.evaluation.replies import write_replies
 
-    write_replies(_replier(run, decoding), pairs, out, request, args.seed)
+    write_replies(Replier(run, decoding), pairs, out, request, args.seed)
     print(f"Wrote {len(pairs):,} replies to {args.out}")
 
 
 def evaluate(args: Namespace) -> None:
-    run, decoding, pairs = Run.open(args.run), _decoding(args), _pairs(args)
+    (run, decoding), pairs = _run(args), _pairs(args)
+    from reg.bot import Replier
     from reg.evaluation.evaluate import evaluate
     from reg.evaluation.tables import tables
 
-    results = evaluate(_replier(run, decoding), pairs)
+    results = evaluate(Replier(run, decoding), pairs)
     if args.json:
         print(json.dumps(results, indent=1))
     else:
@@ -83,17 +84,11 @@ def evaluate(args: Namespace) -> None:
 
 
 def chat(args: Namespace) -> None:
-    run, decoding = Run.open(args.run), _decoding(args)
-    from reg.bot import Bot
+    run, decoding = _run(args)
+    from reg.bot import Bot, Replier
     from reg.chat import Chat
 
-    Chat(Bot(_replier(run, decoding))).run()
-
-
-def _replier(run: Run, decoding: dict[str, Any]) -> "Replier":
-    from reg.bot import Replier
-
-    return Replier(run, decoding)
+    Chat(Bot(Replier(run, decoding))).run()
 
 
 def _pairs(args: Namespace) -> list[Pair]:
@@ -102,11 +97,13 @@ def _pairs(args: Namespace) -> list[Pair]:
     return list(corpus.pairs.slice(0, args.limit).to_pylist())
 
 
-def _decoding(args: Namespace) -> dict[str, Any]:
-    overrides = parse_overrides(args.overrides)
+def _run(args: Namespace) -> tuple[Run, dict[str, Any]]:
+    """The run, and the changes to its decoding that were asked for."""
+    run, overrides = Run.open(args.run), parse_overrides(args.overrides)
     if other := next((key for key in overrides if not key.startswith("decoding.")), None):
         raise InputError(f"{other}: a finished run takes only decoding keys, such as decoding.temperature=0.7")
-    return {key.removeprefix("decoding."): value for key, value in overrides.items()}
+    validated(Config, flatten(run.manifest.config.model_dump()) | overrides)
+    return run, {key.removeprefix("decoding."): value for key, value in overrides.items()}
 
 
 def _own_name() -> str:

@@ -150,6 +150,10 @@ class Config(Section):
     joint: Joint = Joint()
     decoding: Decoding = Decoding()
 
+    @property
+    def torch_device(self) -> str:
+        return "cuda" if self.device == "gpu" else "cpu"
+
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
         if self.workers > min(self.g1.batch_size, self.joint.batch_size):
@@ -165,6 +169,17 @@ S = TypeVar("S", bound=Section)
 _PRESETS = next(p / "configs" for p in Path(__file__).parents[:2] if (p / "configs").is_dir())
 
 
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets a repeated key replace the first, and a whole section with it."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for number, (key, _) in enumerate(node.value):
+            if key.value in names[:number]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value}; merge the two")
+        return super().construct_mapping(node, deep)
+
+
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """Read a preset or a YAML file, and apply KEY=VALUE overrides."""
     presets = {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
@@ -172,7 +187,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     if not path.is_file():
         raise InputError(f"{source}: no such config file or preset; the presets are {', '.join(presets)}")
     try:
-        values = yaml.safe_load(path.read_bytes())
+        values = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):

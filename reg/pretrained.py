@@ -31,6 +31,17 @@ def loading(key: str, name: str, kind: str) -> Iterator[None]:
         ) from None
 
 
+def model_and_tokenizer(auto_class: Any, name: str) -> tuple[Any, Any]:
+    """transformers makes up missing weights and a missing vocabulary without a word, so look for both."""
+    model, found = auto_class.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(key for key in found["missing_keys"] if not key.startswith("pooler.")):
+        raise ValueError(f"it lacks weights such as {missing[0]}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 5 or tokenizer.pad_token is None:
+        raise ValueError("it has no tokenizer, or one without a padding token")
+    return model, tokenizer
+
+
 def terms_of(name: str) -> str:
     """The licence on the model's card."""
     try:

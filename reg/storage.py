@@ -73,6 +73,11 @@ class Location:
         with suppress(FileNotFoundError):
             (self.filesystem.delete_dir if self.is_folder() else self.filesystem.delete_file)(self.path)
 
+    def can_be_renamed(self) -> bool:
+        """As a folder. Object stores have no such step, and a mount point or the working directory must stay."""
+        local = isinstance(self.filesystem, fs.LocalFileSystem)
+        return local and not Path(self.path).is_mount() and Path(self.path) != Path.cwd()
+
     def move_to(self, target: Self) -> None:
         self.filesystem.move(self.path, target.path)
 

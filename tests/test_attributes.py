@@ -56,7 +56,7 @@ def test_a_rebuilt_tagger_follows_its_labels(tmp_path):
     words = ["apples", "pears", "plums"]
     for name, _ in fitting.FILES.values():
         with (tmp_path / name).open("w", newline="") as file:
-            rows = [[n, "Hello", f"I like {words[n % 3]}", n % 3, ""] for n in range(30)]
+            rows = [[n, f"Hello {n}", f"I like {words[n % 3]}", n % 3, ""] for n in range(30)]
             csv.writer(file).writerows([["sp_id", "seeker_post", "response_post", "level", "rationales"], *rows])
     labels = fitting.read_labels(str(tmp_path))
     fitting.save(*fitting.fit(labels), Location.of(tmp_path / "out"))

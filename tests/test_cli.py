@@ -1,6 +1,7 @@
 """Bad input gets one line and exit status 2, before Ray starts and with nothing changed."""
 
 import json
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -51,11 +52,13 @@ def refused(tmp_path, monkeypatch, capsys):
         ("data.train=one.jsonl", "too few conversations"),
         ("g1.model=no/such-model", "g1.model: cannot load 'no/such-model'"),
         ("joint.model={tiny}/encoder", "joint.model"),
+        ("g1.model=no-tokenizer", "no tokenizer"),
         ("retriever.model={tiny}/t5", "retriever.model"),
     ],
 )
 def test_train_refuses(refused, tiny, tmp_path, override, named):
     (tmp_path / "empty.jsonl").touch()
+    shutil.copytree(tiny / "t5", tmp_path / "no-tokenizer", ignore=shutil.ignore_patterns("tokenizer*"))
     (tmp_path / "one.jsonl").write_text(chat("a", "b"))
     assert named in refused("train", tiny / "config.yaml", "--out", "new", override.format(tiny=tiny))
 
@@ -76,7 +79,15 @@ def test_tag_leaves_earlier_output_alone(refused, tiny, tmp_path):
     (tmp_path / "broken.jsonl").write_text(chat("a", "b") + "{")
     assert "--overwrite" in refused("tag", tiny / "chats.jsonl", "--out", "out.jsonl")
     assert "broken.jsonl, line 2" in refused("tag", "broken.jsonl", "--out", "out.jsonl", "--overwrite")
-    assert "did not write" in refused("tag", tiny / "chats.jsonl", "--out", ".", "--overwrite")
+    assert "is an input" in refused("tag", "out.jsonl", "--out", "out.jsonl", "--overwrite")
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes/mine.txt").touch()
+    assert "did not write" in refused("tag", tiny / "chats.jsonl", "--out", "notes", "--overwrite")
+
+
+def test_a_repeated_config_section_is_refused(refused, tmp_path):
+    (tmp_path / "twice.yaml").write_text("g1: {epochs: 2}\ng1: {batch_size: 4}")
+    assert "line 2 repeats g1" in refused("train", "twice.yaml", "--out", "new")
 
 
 def test_readers_of_a_run_refuse(refused, tiny, run_copy, tmp_path):
@@ -87,6 +98,7 @@ def test_readers_of_a_run_refuse(refused, tiny, run_copy, tmp_path):
     assert "only decoding keys" in refused(*generate, "workers=2")
     assert "decoding.top_p" in refused(*generate, "decoding.top_p=2")
     assert "is the input" in refused("generate", run_copy, "out.jsonl", "--out", "out.jsonl")
+    assert "ends in .jsonl" in refused(*generate[:-1], run_copy / "manifest.json")
     assert "not a run" in refused("chat", tmp_path)
 
     (run_copy / "planner/weights.safetensors").write_bytes(b"cut")

@@ -43,7 +43,9 @@ def test_a_request_steers_levels_and_exemplars(bot):
 
 
 def test_generate_and_python_agree(bot, generate, tiny, tmp_path):
-    (tmp_path / "new.jsonl").write_text((tiny / "chats.jsonl").read_text().replace('"sample-', '"new-'))
+    (tmp_path / "new.jsonl").write_text(
+        (tiny / "chats.jsonl").read_text().replace('"sample-', '"new-').replace('t": "', 't": "So ')
+    )
     rows = generate(tmp_path / "new.jsonl", "--limit", "9", "--attribute", "sentiment=low")
     replies = bot.replies([row["context"] for row in rows], {"sentiment": "low"})
     assert [(row["reply"], row["attributes"]) for row in rows] == [(r.text, r.attributes) for r in replies]
@@ -60,6 +62,12 @@ def test_no_pair_retrieves_its_own_conversation(bot, generate, tiny):
     rows = generate(tiny / "chats.jsonl")
     assert not own(rows, [row["exemplars"] for row in rows])
     assert own(rows, [reply.exemplars for reply in bot.replies([row["context"] for row in rows])])
+
+
+def test_an_indexed_conversation_is_known_under_another_id(generate, tiny, tmp_path):
+    (tmp_path / "renamed.jsonl").write_text((tiny / "chats.jsonl").read_text().replace('"sample-', '"new-'))
+    renamed, same = generate(tmp_path / "renamed.jsonl"), generate(tiny / "chats.jsonl")
+    assert [row["exemplars"] for row in renamed] == [row["exemplars"] for row in same]
 
 
 def test_the_true_reply_and_the_emotion_label_change_nothing(generate, tiny, tmp_path):

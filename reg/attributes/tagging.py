@@ -50,6 +50,8 @@ def tag_files(inputs: Sequence[str], out: str, overwrite: bool, address: str | N
     """`reg tag`: write the tagged pairs to `out`, and count each attribute's levels."""
     target = Location.of(out)
     one_file = target.name.lower().endswith(tagged.SUFFIXES)
+    if target in map(Location.of, inputs):
+        raise InputError(f"{out}: is an input; choose another --out")
     _check_output(target, one_file, overwrite)
     corpus = read_corpus(inputs)
     say(f"Read {corpus.summary()}")
@@ -83,6 +85,8 @@ def _check_output(target: Location, one_file: bool, overwrite: bool) -> None:
         raise InputError(
             f"{target}: cannot write this format; give a folder, or a file ending in {', '.join(tagged.SUFFIXES)}"
         )
+    if not one_file and not target.can_be_renamed():
+        raise InputError(f"{target}: a folder here cannot appear all at once; give a file, or a new local folder")
     if not target.exists():
         return
     if target.is_folder() == one_file:

@@ -10,12 +10,13 @@ from reg.corpus.pairs import Message, Pair, pairs_of
 from reg.errors import InputError, unknown
 
 NAME = "empatheticdialogues"
-TERMS = "EmpatheticDialogues (Rashkin et al. 2019), CC BY-NC 4.0"
+TERMS = "In the layout of EmpatheticDialogues (Rashkin et al. 2019), which is under CC BY-NC 4.0"
 URL = "https://dl.fbaipublicfiles.com/parlai/empatheticdialogues/empatheticdialogues.tar.gz"
 SHA256 = "56f234d77b7dd1f005fd365bb17769cfe346c3c84295b69bc069c8ccb83be03d"
 SPLITS = ("train", "valid", "test")
 COLUMNS = ("conv_id", "utterance_idx", "utterance")
 _SEPARATORS = ",;\t|"
+_RATINGS = re.compile(r"(\d(\|\d)+_?)*+")
 
 
 def download(name: str) -> str:
@@ -35,6 +36,16 @@ def header_of(line: str) -> tuple[str, list[str]] | None:
     return None
 
 
+def _surplus_is_harmless(cells: list[str], names: list[str]) -> bool:
+    """Valid and test can carry an unnamed field of candidate replies. A bare comma in the text adds a field too."""
+    row = dict(zip(names, cells, strict=False))
+    if not row.get("speaker_idx", "0").isdigit():
+        return False
+    after_text = cells[names.index("utterance") + 1]
+    candidates = len(cells) == len(names) + 1 and "|" in cells[-1] and not _RATINGS.fullmatch(cells[-1])
+    return candidates or bool(_RATINGS.fullmatch(after_text))
+
+
 def read(lines: list[tuple[int, str]], file: str, left_out: Counter[str]) -> Iterator[Pair]:
     """Pairs from numbered lines, of which the first is the header."""
     separator, names = header_of(lines[0][1]) or ("", [])
@@ -52,9 +63,8 @@ def read(lines: list[tuple[int, str]], file: str, left_out: Counter[str]) -> Ite
     for number, line in rows:
         where = f"{file}, line {number}"
         cells = next(csv.reader([line], delimiter=separator)) if quoted else line.split(separator)
-        # Valid and test can carry one more, unnamed field: candidate replies, with | between them.
-        if len(cells) > len(names) and (not cells[-1] or "|" in cells[-1]):
-            cells.pop()
+        if len(cells) > len(names) and _surplus_is_harmless(cells, names):
+            cells = cells[: len(names)]
         if len(cells) != len(names):
             raise InputError(
                 f"{where}: {len(cells)} fields where the header has {len(names)}; "

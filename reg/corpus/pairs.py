@@ -92,6 +92,11 @@ def parse_dialogue(messages: Any) -> Dialogue:
     return dialogue
 
 
+def fingerprint(dialogue: Dialogue) -> int:
+    """For finding equal dialogues within one process."""
+    return hash(tuple(message["content"] for message in dialogue))
+
+
 def pairs_of(
     conversation_id: str, messages: Iterable[Message], emotion: str | None, where: str, left_out: Counter[str]
 ) -> Iterator[Pair]:

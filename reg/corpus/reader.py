@@ -20,7 +20,7 @@ from reg.storage import Location, PathLike
 
 MAX_LINE_CHARACTERS = 16_000_000
 _TITLE_LINES = 20
-_UNKNOWN_TERMS = "not known to REG"
+_UNKNOWN_TERMS = "Those of the conversations' source, which the file does not state"
 
 csv.field_size_limit(2**31 - 1)
 
@@ -59,7 +59,7 @@ def read_corpus(sources: Sequence[PathLike]) -> Corpus:
     left_out: Counter[str] = Counter()
     files: dict[str, list[Pair]] = {}
     terms = {}
-    for source in map(os.fspath, sources):
+    for source in map(str, sources):
         file = _locate(source)
         if file.path in files:
             raise InputError(f"{source}: given twice; name each input once")
@@ -109,10 +109,11 @@ def _parse(file: Location, source: str, left_out: Counter[str]) -> tuple[Iterabl
             return tagged.read(((f"{source}, line {n}", line) for n, line in lines), left_out), _UNKNOWN_TERMS
         return chats.read(lines, source, left_out), samples.TERMS if source == samples.NAME else _UNKNOWN_TERMS
     for above, (number, line) in enumerate(lines[:_TITLE_LINES]):
-        left_out["lines above the header"] += above if empathetic.header_of(line) or tagged.header_of(line) else 0
         if empathetic.header_of(line):
+            left_out["lines above the header"] += above
             return empathetic.read(lines[above:], source, left_out), empathetic.TERMS
         if tagged.header_of(line):
+            left_out["lines above the header"] += above
             return tagged.read(tagged.csv_rows(text, number, source), left_out), _UNKNOWN_TERMS
     raise InputError(
         f"{source}: unknown format; expected JSON Lines with `messages`, an output of `reg tag`, "

@@ -12,8 +12,7 @@ from reg.bot import BATCH, Replier, Reply
 from reg.corpus.pairs import Pair
 from reg.evaluation import text
 from reg.evaluation.retrieval import Exemplars
-from reg.pretrained import best_device
-from reg.progress import in_slices
+from reg.progress import in_slices, say
 from reg.retrieval.encoder import Encoder
 
 PERPLEXITY_TOKENS = 256
@@ -22,18 +21,23 @@ PERPLEXITY_TOKENS = 256
 def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
     """Each pair is answered twice: with nothing known of its true reply, and steered to that reply's levels."""
     tagger = Tagger._stored(replier.run.folder / "tagger")
-    topic_encoder = Encoder.load(replier.run.folder / "topic-encoder").to(best_device())
+    topic_encoder = Encoder.load(replier.run.folder / "topic-encoder").to(replier.device)
     contexts, references = [pair["context"] for pair in pairs], [pair["reply"] for pair in pairs]
-    truth = to_codes(tagger.tag(contexts, references))
+    truth, own = to_codes(tagger.tag(contexts, references)), [replier.index.conversation_of(pair) for pair in pairs]
+    if replier.run.manifest.taggers != [tagger._name]:
+        say(f"The run's levels were not all made by {tagger._name}, which judges here: expect lower alignment")
 
     replies: dict[str, list[Reply]] = {"planned": [], "steered": []}
     losses, tokens, vectors = dict.fromkeys(replies, 0.0), 0, []
     for rows in in_slices(range(len(pairs)), BATCH, "Evaluating"):
-        dialogues, own = [contexts[row] for row in rows], [pairs[row]["conversation_id"] for row in rows]
+        dialogues = [contexts[row] for row in rows]
         targets = [replier.prompts.target(references[row], PERPLEXITY_TOKENS) for row in rows]
-        requests = {"planned": [{} for _ in rows], "steered": [to_names(truth[row]) for row in rows]}
+        requests: dict[str, list[dict[str, str]]] = {
+            "planned": [{} for _ in rows],
+            "steered": [to_names(truth[row]) for row in rows],
+        }
         for mode in replies:
-            drafts = replier.draft(dialogues, requests[mode], own)
+            drafts = replier.draft(dialogues, requests[mode], [own[row] for row in rows])
             replies[mode] += replier.write(drafts, seed=0)
             losses[mode] += sum(replier.engine.score([draft.source for draft in drafts], targets))
         tokens += sum(map(len, targets))
@@ -42,10 +46,7 @@ def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
     written = {mode: [reply.text for reply in found] for mode, found in replies.items()}
     exemplars, topics = Exemplars(replier.run), np.vstack(vectors)
     blind, steered = (exemplars.rows_of([reply.exemplars[0] for reply in replies[mode]]) for mode in replies)
-    # The baselines take no requests, so their steered exemplars are their blind ones.
-    found = {"reg": (blind, steered)} | {
-        name: (rows, rows) for name, rows in exemplars.baselines(pairs, topics).items()
-    }
+    found = {"reg": (blind, steered)} | exemplars.baselines(topics, truth, own)
     return {
         "pairs": len(pairs),
         "replies": {

@@ -29,7 +29,7 @@ _CURVES = {
 
 
 def write_report(run: Run, history: dict[str, list[dict[str, Any]]], valid: pa.Table) -> None:
-    replier = Replier(run)
+    replier = Replier(run, device=run.manifest.config.torch_device)
     results = evaluate(replier, valid.to_pylist())
     replies = Bot(replier).replies([[{"role": "user", "content": prompt}] for prompt in samples.PROMPTS], seed=0)
     exemplars = pa.concat_tables(shard.exemplars for shard in replier.index.shards)

@@ -47,19 +47,21 @@ class Exemplars:
     def rows_of(self, exemplars: Sequence[dict[str, Any]]) -> list[int]:
         return [self._rows[exemplar["conversation_id"], exemplar["turn"]] for exemplar in exemplars]
 
-    def baselines(self, pairs: Sequence[Pair], topics: np.ndarray) -> dict[str, list[int]]:
-        """Each baseline's top exemplar for each pair. None looks at the reply, or into the pair's own conversation."""
-        own, random = [pair["conversation_id"] for pair in pairs], np.random.default_rng(0)
+    def baselines(
+        self, topics: np.ndarray, requested: np.ndarray, own: Sequence[str | None]
+    ) -> dict[str, tuple[list[int], list[int]]]:
+        """Each baseline's blind and steered rows. The semantic one filters by a request; the other two ignore it."""
         combinations, counts = np.unique(self.levels, axis=0, return_counts=True)
-        common = one_hot(combinations[[counts.argmax()] * len(pairs)])
 
-        def nearest(level_weight: float) -> list[int]:
-            return [hits[0].row for hits in self._index.search(np.hstack([topics, level_weight * common]), 1, own)]
+        def nearest(levels: np.ndarray, weight: float) -> list[int]:
+            return [hits[0].row for hits in self._index.search(np.hstack([topics, weight * one_hot(levels)]), 1, own)]
 
+        common, random = combinations[[counts.argmax()] * len(own)], np.random.default_rng(0)
+        most_common, drawn = nearest(common, REQUEST_WEIGHT), [self._index.draw(random, name)[1] for name in own]
         return {
-            "semantic": nearest(0),
-            "most_common_levels": nearest(REQUEST_WEIGHT),
-            "random": [self._index.draw(random, name)[1] for name in own],
+            "semantic": (nearest(common, 0), nearest(requested, REQUEST_WEIGHT)),
+            "most_common_levels": (most_common, most_common),
+            "random": (drawn, drawn),
         }
 
     def measure(

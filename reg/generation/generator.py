@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from ctranslate2.converters.transformers import _MODEL_LOADERS as CONVERTIBLE
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.activations import NewGELUActivation
 
 from reg.generation.prompt import CONTROL_TOKENS
-from reg.pretrained import loading
+from reg.pretrained import loading, model_and_tokenizer
 from reg.storage import Location
 
 IGNORED = -100
@@ -45,10 +46,12 @@ class Generator(nn.Module):
     @classmethod
     def pretrained(cls, key: str, name: str, seed: int) -> Self:
         with loading(key, name, "an encoder-decoder model such as google/flan-t5-small"):
-            if not (config := AutoConfig.from_pretrained(name)).is_encoder_decoder:
-                raise ValueError(f"it is a {config.model_type} model")
-            model = AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
-            tokenizer = AutoTokenizer.from_pretrained(name)
+            config = AutoConfig.from_pretrained(name)
+            if not config.is_encoder_decoder or type(config).__name__ not in CONVERTIBLE:
+                raise ValueError(f"REG cannot decode with a {config.model_type} model")
+            model, tokenizer = model_and_tokenizer(AutoModelForSeq2SeqLM, name)
+        if getattr(model.config, "decoder_start_token_id", None) is None:
+            model.config.decoder_start_token_id = tokenizer.pad_token_id
         torch.manual_seed(seed)
         _add_control_tokens(model, tokenizer)
         # A model tuned for another task brings that task's beams, lengths and forced tokens.

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoTokenizer
 from reg.attributes.levels import ATTRIBUTES, LEVELS
 from reg.config import Precision
 from reg.corpus.pairs import Dialogue
-from reg.pretrained import autocast, loading
+from reg.pretrained import autocast, loading, model_and_tokenizer
 from reg.storage import Location
 
 _PREFERENCE = "preference.safetensors"
@@ -33,8 +33,8 @@ class Encoder(nn.Module):
     @classmethod
     def pretrained(cls, name: str, context_tokens: int) -> Self:
         with loading("retriever.model", name, "a BERT-like sentence encoder"):
-            model, tokenizer = AutoModel.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
-            if model.config.is_encoder_decoder or tokenizer.pad_token is None:
+            model, tokenizer = model_and_tokenizer(AutoModel, name)
+            if model.config.is_encoder_decoder:
                 raise ValueError(f"it is a {model.config.model_type} model")
         positions = getattr(model.config, "max_position_embeddings", context_tokens + 2) - 2
         tokenizer.model_max_length = min(context_tokens, positions)

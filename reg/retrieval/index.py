@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import faiss
@@ -12,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from reg.attributes.levels import ATTRIBUTES
+from reg.corpus.pairs import Pair, fingerprint
 from reg.storage import Location
 
 SHOWN = ("conversation_id", "turn", "context", "reply", *ATTRIBUTES)
@@ -40,14 +42,14 @@ class Hit:
         return dict(self.shard.exemplars.slice(self.row, 1).to_pylist()[0], score=round(self.score, 4))
 
     def key(self) -> np.ndarray:
-        return self.shard.keys.reconstruct(self.row)
+        return np.asarray(self.shard.keys.reconstruct(self.row))
 
 
 class Shard:
     def __init__(self, exemplars: pa.Table, keys: faiss.Index) -> None:
         self.exemplars, self.keys = exemplars, keys
         self.conversations: list[str] = exemplars["conversation_id"].to_pylist()
-        self._sizes = Counter(self.conversations)
+        self.sizes = Counter(self.conversations)
 
     @classmethod
     def build(cls, exemplars: pa.Table, keys: np.ndarray) -> Self:
@@ -66,7 +68,7 @@ class Shard:
 
     def search(self, queries: np.ndarray, k: int, exclude: Sequence[str | None]) -> list[list[Hit]]:
         """Each query's best `k` exemplars outside the conversation that it excludes."""
-        depth = min(k + max(self._sizes[name or ""] for name in exclude), len(self.conversations))
+        depth = min(k + max(self.sizes[name or ""] for name in exclude), len(self.conversations))
         if not depth:
             return [[] for _ in queries]
         return [
@@ -87,7 +89,21 @@ class Index:
         by_shard = [shard.search(queries, k, exclude) for shard in self.shards]
         return [merge(results, k) for results in zip(*by_shard, strict=True)]
 
-    def draw(self, random: np.random.Generator, exclude: str) -> tuple[Shard, int]:
+    def conversation_of(self, pair: Pair) -> str | None:
+        """The pair's own conversation here. Its id can differ: ids get a file's name in front, or derive from text."""
+        if any(pair["conversation_id"] in shard.sizes for shard in self.shards):
+            return str(pair["conversation_id"])
+        return self._by_context.get(fingerprint(pair["context"]))
+
+    @cached_property
+    def _by_context(self) -> dict[int, str]:
+        return {
+            fingerprint(context): name
+            for shard in self.shards
+            for context, name in zip(shard.exemplars["context"].to_pylist(), shard.conversations, strict=True)
+        }
+
+    def draw(self, random: np.random.Generator, exclude: str | None) -> tuple[Shard, int]:
         """A uniformly random exemplar outside one conversation. An index always holds at least two."""
         sizes = np.array([len(shard.conversations) for shard in self.shards])
         while True:

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reg.config import Data
+from reg.corpus.pairs import fingerprint
 from reg.corpus.reader import read_corpus
 from reg.errors import InputError
 from reg.parts import PART_PAIRS, part
-from reg.progress import say
 from reg.storage import Location
 
 
@@ -22,6 +22,7 @@ class Dataset:
     valid: pa.Table
     fingerprint: str
     terms: dict[str, str]
+    summary: str
 
     @classmethod
     def read(cls, config: Data, seed: int) -> Self:
@@ -38,14 +39,30 @@ class Dataset:
                 f"data.train: too few conversations ({corpora[0].summary()}); "
                 "training needs two, and one more to hold out unless data.valid is set"
             )
-        for key, corpus in zip(("data.train", "data.valid"), corpora, strict=False):
-            say(f"{key}: {corpus.summary()}")
+        notes = [
+            f"{key}: {corpus.summary()}" for key, corpus in zip(("data.train", "data.valid"), corpora, strict=False)
+        ]
+        valid = valid.slice(0, config.valid_pairs)
+        unused = sum(len(corpus.pairs) for corpus in corpora) - len(train) - len(valid)
+        notes.append(
+            f"Using {len(train):,} pairs to train and {len(valid):,} to validate; "
+            f"{unused:,} are beyond data.max_pairs or data.valid_pairs"
+        )
+        if config.valid and (shared := len(_said(valid) & _said(train))):
+            notes.append(
+                f"{shared:,} of the validation pairs are in data.train too, so validation will look better than it is"
+            )
         return cls(
             train.take(random.permutation(len(train))),
-            valid.slice(0, config.valid_pairs),
+            valid,
             hashlib.sha256(" ".join(corpus.fingerprint() for corpus in corpora).encode()).hexdigest(),
             {name: terms for corpus in corpora for name, terms in corpus.terms.items()},
+            "\n".join(notes),
         )
+
+
+def _said(pairs: pa.Table) -> set[tuple[int, str]]:
+    return {(fingerprint(row["context"]), row["reply"]) for row in pairs.select(["context", "reply"]).to_pylist()}
 
 
 def _take_conversations(pairs: pa.Table, wanted: int, random: np.random.Generator) -> tuple[pa.Table, pa.Table]:

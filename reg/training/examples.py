@@ -68,7 +68,7 @@ class RetrievalExamples:
         self._index = Index(map(Shard.load, (snapshot / "index").children()))
         self._prompts = PromptBuilder(load_tokenizer(g2), config.prompt)
         g1_prompts = PromptBuilder(load_tokenizer(g1 / "generator"), config.prompt)
-        engine = CTranslate2Engine(g1 / "ctranslate2", g1_prompts, "cuda" if config.device == "gpu" else "cpu")
+        engine = CTranslate2Engine(g1 / "ctranslate2", g1_prompts, config.torch_device)
         self._teacher = Teacher(engine, g1_prompts, config.joint.teacher)
 
     def __call__(self, pairs: pa.Table, random: np.random.Generator) -> list[Example]:

@@ -1,6 +1,5 @@
 """Runs one round of the loop on Ray Train. Import it only once Ray is connected."""
 
-import os
 import signal
 import tempfile
 import threading
@@ -8,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -129,16 +129,12 @@ class _FileRendezvous(Backend):
 
     def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="reg-rendezvous-")
-        meeting = {"init_method": f"file://{self._folder.name}{os.sep}store", "world_size": len(worker_group)}
-        join = torch.distributed.init_process_group
-        ray.get(
-            [
-                worker_group.execute_single_async(
-                    rank, lambda rank=rank, backend=backend_config.backend: join(backend, rank=rank, **meeting)
-                )
-                for rank in range(len(worker_group))
-            ]
-        )
+        backend, file, size = backend_config.backend, Path(self._folder.name, "store").as_uri(), len(worker_group)
+
+        def join(rank: int) -> None:
+            torch.distributed.init_process_group(backend, file, rank=rank, world_size=size)
+
+        ray.get([worker_group.execute_single_async(rank, partial(join, rank)) for rank in range(size)])
 
     def on_shutdown(self, worker_group: Any, backend_config: TorchConfig) -> None:
         self._folder.cleanup()

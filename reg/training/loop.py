@@ -88,7 +88,7 @@ class Loop:
             group["lr"] = group["peak"] * rate
             if not nn.utils.clip_grad_norm_(group["params"], 1.0).isfinite():
                 raise FloatingPointError(
-                    f"step {len(self.history) + 1} has no finite gradient; lower the learning rate"
+                    f"step {len(self.history) + 1} has no finite gradient; lower the learning rate, with a new --out"
                 )
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -37,6 +37,7 @@ def train(config: Config, out: str, address: str | None = None) -> Run:
         say(f"{out} is complete already")
     else:
         models = {} if space.done("start") else pretrained_models(config)
+        say(data.summary)
         with connect(address, config.workers) as cluster:
             pipeline = Pipeline(config, space, data, cluster)
             pipeline.start(models)

@@ -47,7 +47,7 @@ def _levels(pairs: pa.Table) -> np.ndarray:
 class _Embedder:
     def __init__(self, config: Config, source: Location, snapshot: Location) -> None:
         self._source, self._target, self._precision = source, snapshot / "pairs", config.precision
-        self._encoder = Encoder.load(snapshot / "retriever").to("cuda" if config.device == "gpu" else "cpu")
+        self._encoder = Encoder.load(snapshot / "retriever").to(config.torch_device)
 
     def __call__(self, number: int) -> None:
         pairs = part(self._source, number).read_table()
