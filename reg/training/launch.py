@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -134,7 +133,7 @@ class _FileRendezvous(Backend):
         def join(rank: int) -> None:
             torch.distributed.init_process_group(backend, file, rank=rank, world_size=size)
 
-        ray.get([worker_group.execute_single_async(rank, partial(join, rank)) for rank in range(size)])
+        ray.get([worker_group.execute_single_async(rank, join, rank) for rank in range(size)])
 
     def on_shutdown(self, worker_group: Any, backend_config: TorchConfig) -> None:
         self._folder.cleanup()
