@@ -16,7 +16,7 @@ from reg.generation.prompt import PromptBuilder
 from reg.pretrained import best_device
 from reg.retrieval import scoring
 from reg.retrieval.encoder import Encoder
-from reg.retrieval.index import Index, Shard
+from reg.retrieval.index import Excluded, Index, Shard
 from reg.run import Run
 from reg.storage import PathLike
 
@@ -63,7 +63,7 @@ class Replier:
         return TorchEngine(self.run.folder / "generator", self.prompts, self.device)
 
     def draft(
-        self, dialogues: Sequence[Dialogue], requests: Sequence[Mapping[str, str]], exclude: Sequence[str | None]
+        self, dialogues: Sequence[Dialogue], requests: Sequence[Mapping[str, str]], exclude: Sequence[Excluded]
     ) -> list[Draft]:
         """`exclude` names each dialogue's own conversation, in case the index holds it."""
         vectors = self.encoder.embed(dialogues)
@@ -115,9 +115,7 @@ class Bot:
         replies = []
         for start in range(0, len(parsed), BATCH):
             batch = parsed[start : start + BATCH]
-            replies += self._replier.write(
-                self._replier.draft(batch, [request] * len(batch), [None] * len(batch)), seed
-            )
+            replies += self._replier.write(self._replier.draft(batch, [request] * len(batch), [()] * len(batch)), seed)
         return replies
 
 

@@ -66,8 +66,8 @@ def test_no_pair_retrieves_its_own_conversation(bot, generate, tiny):
 
 def test_an_indexed_conversation_is_known_under_another_id(generate, tiny, tmp_path):
     (tmp_path / "renamed.jsonl").write_text((tiny / "chats.jsonl").read_text().replace('"sample-', '"new-'))
-    renamed, same = generate(tmp_path / "renamed.jsonl"), generate(tiny / "chats.jsonl")
-    assert [row["exemplars"] for row in renamed] == [row["exemplars"] for row in same]
+    for row in generate(tmp_path / "renamed.jsonl"):
+        assert row["conversation_id"].replace("new", "sample") not in [e["conversation_id"] for e in row["exemplars"]]
 
 
 def test_the_true_reply_and_the_emotion_label_change_nothing(generate, tiny, tmp_path):

@@ -21,8 +21,8 @@ def index_of(names, keys, shards):
 def test_sharded_search_is_exact_and_skips_the_own_conversation(names, shards, k):
     random = np.random.default_rng(len(names))
     keys, query = random.normal(size=(len(names), 4)).astype("f"), random.normal(size=(1, 4)).astype("f")
-    [hits] = index_of(names, keys, shards).search(query, k, ["a"])
-    best = [row for row in np.argsort(-keys @ query[0]) if names[row] != "a"][:k]
+    [hits] = index_of(names, keys, shards).search(query, k, [{"a", "b"}])
+    best = [row for row in np.argsort(-keys @ query[0]) if names[row] not in "ab"][:k]
     assert [hit.exemplar()["turn"] for hit in hits] == best
 
 
@@ -30,8 +30,8 @@ def test_sharded_search_is_exact_and_skips_the_own_conversation(names, shards, k
 def test_augmentation_swaps_at_its_rate_and_never_draws_the_own_conversation(chance, kept):
     names, random = ["own"] * 300 + [str(n) for n in range(700)], np.random.default_rng(0)
     index, query = index_of(names, random.normal(size=(1000, 4)).astype("f"), 2), np.ones(4, "f")
-    [hits] = index.search(query[None], 6, ["own"])
-    rounds = [augment(hits, query, "own", index, 6, chance, random) for _ in range(100)]
+    [hits] = index.search(query[None], 6, [{"own"}])
+    rounds = [augment(hits, query, {"own"}, index, 6, chance, random) for _ in range(100)]
     assert all(len(found) == 6 and found[0].score >= found[-1].score for found in rounds)
     assert all(hit.exemplar()["conversation_id"] != "own" for found in rounds for hit in found)
     assert np.mean([hit in hits for found in rounds for hit in found]) == pytest.approx(kept, abs=0.06)

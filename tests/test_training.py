@@ -5,6 +5,7 @@ import re
 import subprocess
 import time
 
+import numpy as np
 import psutil
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +16,11 @@ from support import argv, command, environment, private_network
 import reg
 from reg.attributes.levels import ATTRIBUTES
 from reg.attributes.tagging import with_tags
+from reg.retrieval.encoder import Encoder
+from reg.retrieval.index import Shard, to_column
+from reg.run import Run
+from reg.storage import Location
+from reg.training.examples import RetrievalExamples
 
 
 def test_the_run_is_complete_and_tidy(run, training):
@@ -101,3 +107,23 @@ def test_existing_tags_are_kept(tagged_corpus):
     pairs = reg.read(tagged_corpus[0])
     changed = pairs.set_column(pairs.column_names.index(ATTRIBUTES[0]), ATTRIBUTES[0], [["mid"] * len(pairs)])
     assert with_tags(changed, reg.Tagger()).equals(changed)
+
+
+def test_no_training_example_gets_a_candidate_from_its_own_conversation(run, tmp_path):
+    """The nearest keys to a training context are its own conversation's, so only the exclusion keeps them out."""
+    for name, source in (("index", "index/1"), ("planner", "planner"), ("retriever", "retriever")):
+        (tmp_path / name).symlink_to(run / source)
+    stored = Run.open(run)
+    config = stored.manifest.config
+    config = config.model_copy(update={"joint": config.joint.model_copy(update={"planned_share": 0})})
+    pairs = pq.read_table(run / "index/1/shard-0000/exemplars.parquet")
+    vectors = Encoder.load(stored.folder / "retriever").embed(pairs["context"].to_pylist())
+    build = RetrievalExamples(config, Location.of(tmp_path), stored.folder, stored.folder / "generator")
+    examples = build(pairs.append_column("vector", to_column(vectors)), np.random.default_rng(0))
+
+    shard = Shard.load(stored.shards[0])
+    for name, example in zip(shard.conversations, examples, strict=True):
+        own = {shard.keys.reconstruct(row).tobytes() for row, other in enumerate(shard.conversations) if other == name}
+        assert len(example["keys"]) == config.joint.candidates
+        assert not own & {key.tobytes() for key in example["keys"]}
+        assert not example["best"].startswith(f"{name}/")

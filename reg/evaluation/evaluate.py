@@ -23,7 +23,7 @@ def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
     tagger = Tagger._stored(replier.run.folder / "tagger")
     topic_encoder = Encoder.load(replier.run.folder / "topic-encoder").to(replier.device)
     contexts, references = [pair["context"] for pair in pairs], [pair["reply"] for pair in pairs]
-    truth, own = to_codes(tagger.tag(contexts, references)), [replier.index.conversation_of(pair) for pair in pairs]
+    truth, own = to_codes(tagger.tag(contexts, references)), [replier.index.own_conversations(pair) for pair in pairs]
     if replier.run.manifest.taggers != [tagger._name]:
         say(f"The run's levels were not all made by {tagger._name}, which judges here: expect lower alignment")
 

@@ -17,7 +17,10 @@ def write_replies(
 ) -> None:
     with out.create() as stream:
         for batch in in_slices(pairs, BATCH, "Generating"):
-            contexts, own = [pair["context"] for pair in batch], [replier.index.conversation_of(pair) for pair in batch]
+            contexts, own = (
+                [pair["context"] for pair in batch],
+                [replier.index.own_conversations(pair) for pair in batch],
+            )
             replies = replier.write(replier.draft(contexts, [request] * len(batch), own), seed)
             for pair, reply in zip(batch, replies, strict=True):
                 row = {name: pair[name] for name in ("conversation_id", "turn", "context")} | {

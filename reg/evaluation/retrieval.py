@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from reg.attributes.levels import ATTRIBUTES, one_hot, to_codes
 from reg.corpus.pairs import Pair
-from reg.retrieval.index import Index, Shard, to_matrix
+from reg.retrieval.index import Excluded, Index, Shard, to_matrix
 from reg.retrieval.scoring import REQUEST_WEIGHT
 from reg.run import Run
 
@@ -48,7 +48,7 @@ class Exemplars:
         return [self._rows[exemplar["conversation_id"], exemplar["turn"]] for exemplar in exemplars]
 
     def baselines(
-        self, topics: np.ndarray, requested: np.ndarray, own: Sequence[str | None]
+        self, topics: np.ndarray, requested: np.ndarray, own: Sequence[Excluded]
     ) -> dict[str, tuple[list[int], list[int]]]:
         """Each baseline's blind and steered rows. The semantic one filters by a request; the other two ignore it."""
         combinations, counts = np.unique(self.levels, axis=0, return_counts=True)
@@ -57,7 +57,7 @@ class Exemplars:
             return [hits[0].row for hits in self._index.search(np.hstack([topics, weight * one_hot(levels)]), 1, own)]
 
         common, random = combinations[[counts.argmax()] * len(own)], np.random.default_rng(0)
-        most_common, drawn = nearest(common, REQUEST_WEIGHT), [self._index.draw(random, name)[1] for name in own]
+        most_common, drawn = nearest(common, REQUEST_WEIGHT), [self._index.draw(random, names)[1] for names in own]
         return {
             "semantic": (nearest(common, 0), nearest(requested, REQUEST_WEIGHT)),
             "most_common_levels": (most_common, most_common),

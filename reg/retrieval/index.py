@@ -2,8 +2,8 @@
 
 import heapq
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -17,6 +17,8 @@ from reg.corpus.pairs import Pair, fingerprint
 from reg.storage import Location
 
 SHOWN = ("conversation_id", "turn", "context", "reply", *ATTRIBUTES)
+Excluded = Collection[str]
+"""Ids of conversations that a search must leave out."""
 
 
 def shard_of(conversation_id: str, shards: int) -> int:
@@ -66,13 +68,14 @@ class Shard:
         keys = faiss.deserialize_index(np.frombuffer((folder / "keys.faiss").read_bytes(), dtype=np.uint8))
         return cls((folder / "exemplars.parquet").read_table(columns=list(SHOWN)), keys)
 
-    def search(self, queries: np.ndarray, k: int, exclude: Sequence[str | None]) -> list[list[Hit]]:
-        """Each query's best `k` exemplars outside the conversation that it excludes."""
-        depth = min(k + max(self.sizes[name or ""] for name in exclude), len(self.conversations))
+    def search(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> list[list[Hit]]:
+        """Each query's best `k` exemplars outside the conversations that it excludes."""
+        depth = min(k + max(sum(self.sizes[name] for name in own) for own in exclude), len(self.conversations))
+        names = self.conversations
         if not depth:
             return [[] for _ in queries]
         return [
-            [Hit(float(s), self, int(r)) for s, r in zip(scores, rows, strict=True) if self.conversations[r] != own][:k]
+            [Hit(float(s), self, int(r)) for s, r in zip(scores, rows, strict=True) if names[r] not in own][:k]
             for scores, rows, own in zip(*self.keys.search(queries, depth), exclude, strict=True)
         ]
 
@@ -85,29 +88,31 @@ class Index:
     def __init__(self, shards: Iterable[Shard]) -> None:
         self.shards = list(shards)
 
-    def search(self, queries: np.ndarray, k: int, exclude: Sequence[str | None]) -> list[list[Hit]]:
+    def search(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> list[list[Hit]]:
         by_shard = [shard.search(queries, k, exclude) for shard in self.shards]
         return [merge(results, k) for results in zip(*by_shard, strict=True)]
 
-    def conversation_of(self, pair: Pair) -> str | None:
-        """The pair's own conversation here. Its id can differ: ids get a file's name in front, or derive from text."""
+    def own_conversations(self, pair: Pair) -> Excluded:
+        """The pair's conversation, or else those with its very context, since an id can change with its file."""
         if any(pair["conversation_id"] in shard.sizes for shard in self.shards):
-            return str(pair["conversation_id"])
-        return self._by_context.get(fingerprint(pair["context"]))
+            return {pair["conversation_id"]}
+        twins = self._by_context.get(fingerprint(pair["context"]), set())
+        # A context that every conversation shares, such as a fixed greeting, identifies none of them.
+        return twins if len(twins) < sum(len(shard.sizes) for shard in self.shards) else ()
 
     @cached_property
-    def _by_context(self) -> dict[int, str]:
-        return {
-            fingerprint(context): name
-            for shard in self.shards
-            for context, name in zip(shard.exemplars["context"].to_pylist(), shard.conversations, strict=True)
-        }
+    def _by_context(self) -> dict[int, set[str]]:
+        found = defaultdict(set)
+        for shard in self.shards:
+            for context, name in zip(shard.exemplars["context"].to_pylist(), shard.conversations, strict=True):
+                found[fingerprint(context)].add(name)
+        return found
 
-    def draw(self, random: np.random.Generator, exclude: str | None) -> tuple[Shard, int]:
-        """A uniformly random exemplar outside one conversation. An index always holds at least two."""
+    def draw(self, random: np.random.Generator, exclude: Excluded) -> tuple[Shard, int]:
+        """A uniformly random exemplar outside `exclude`, which must leave one."""
         sizes = np.array([len(shard.conversations) for shard in self.shards])
         while True:
             shard = self.shards[random.choice(len(sizes), p=sizes / sizes.sum())]
             row = int(random.integers(len(shard.conversations)))
-            if shard.conversations[row] != exclude:
+            if shard.conversations[row] not in exclude:
                 return shard, row

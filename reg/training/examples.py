@@ -13,7 +13,7 @@ from reg.generation.generator import load_tokenizer
 from reg.generation.prompt import PromptBuilder
 from reg.retrieval import scoring
 from reg.retrieval.encoder import Encoder
-from reg.retrieval.index import Hit, Index, Shard, to_matrix
+from reg.retrieval.index import Excluded, Hit, Index, Shard, to_matrix
 from reg.storage import Location
 from reg.training.teacher import Teacher
 
@@ -31,7 +31,13 @@ def rehearse(planner: Planner, pairs: pa.Table, stage: Stage, random: np.random.
 
 
 def augment(
-    hits: list[Hit], query: np.ndarray, own: str, index: Index, count: int, chance: float, random: np.random.Generator
+    hits: list[Hit],
+    query: np.ndarray,
+    own: Excluded,
+    index: Index,
+    count: int,
+    chance: float,
+    random: np.random.Generator,
 ) -> list[Hit]:
     """Swap each candidate for a random one with some chance, and fill up to `count` likewise. Best first."""
     kept = [hit for hit in hits if random.random() >= chance]
@@ -76,11 +82,11 @@ class RetrievalExamples:
         plan = rehearse(self._planner, pairs, joint, random)
         steering = scoring.steering(plan, self._config.retriever, strict=False)
         queries = scoring.queries(self._encoder, to_matrix(pairs["vector"]), steering)
-        own = [row["conversation_id"] for row in rows]
+        own = [{row["conversation_id"]} for row in rows]
         proposed = self._index.search(queries, joint.candidates, own)
         candidates = [
-            augment(hits, query, name, self._index, joint.candidates, joint.swap_probability, random)
-            for hits, query, name in zip(proposed, queries, own, strict=True)
+            augment(hits, query, names, self._index, joint.candidates, joint.swap_probability, random)
+            for hits, query, names in zip(proposed, queries, own, strict=True)
         ]
         exemplars = [[hit.exemplar() for hit in hits] for hits in candidates]
         teacher = self._teacher.score(rows, np.stack([to_codes(found) for found in exemplars]))
