@@ -111,4 +111,6 @@ def _own_name() -> str:
     started = Path(sys.argv[0])
     if started.stem != "reg":
         return "python -m reg"
-    return "reg" if which("reg") == str(started) else shlex.quote(sys.argv[0])
+    if which("reg") == str(started):
+        return "reg"
+    return shlex.quote(str(started.relative_to(Path.cwd()) if started.is_relative_to(Path.cwd()) else started))

@@ -43,7 +43,7 @@ def train(config: Config, out: str, address: str | None = None) -> Run:
             pipeline.start(models)
             history = {"g1": pipeline.train_g1(), "joint": pipeline.train_jointly()}
         pipeline.publish(history)
-    space.work.delete()
+    space.tidy()
     return Run.open(space.run)
 
 
@@ -95,6 +95,7 @@ class Pipeline:
 
     def publish(self, history: dict[str, History]) -> None:
         """Put the run together, and write its manifest last."""
+        say("Writing the run and its report")
         folder, last = self.space.run, self.space / f"refresh-{self.rounds}"
         parts = {
             "generator": self.space / "joint/generator",

@@ -10,6 +10,7 @@ from reg.attributes.planner import Planner
 from reg.cluster import Crew
 from reg.config import Config
 from reg.parts import PART_PAIRS, part, run_pass
+from reg.progress import say
 from reg.retrieval import scoring
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import SHOWN, Shard, shard_of, to_column, to_matrix
@@ -25,6 +26,7 @@ def refresh(config: Config, source: Location, snapshot: Location, sizes: list[in
 
     train = parts[:-1]
     if not (snapshot / "planner" / "weights.safetensors").exists():
+        say("Fitting the planner")
         sample = pa.concat_tables(file.read_table() for file in train[: PLANNER_PAIRS // PART_PAIRS])
         emotions = sample["emotion"].to_pylist() if "emotion" in sample.column_names else [None] * len(sample)
         contexts, vectors = sample["context"].to_pylist(), to_matrix(sample["vector"])

@@ -53,6 +53,10 @@ class Workspace:
             self._job.write_json(job)
         return str(self._job.read_json()["run_id"])
 
+    def tidy(self) -> None:
+        if self._job.exists():
+            self.work.delete()
+
     def done(self, stage: str) -> bool:
         return (self.work / "done" / f"{stage}.json").exists()
 
