@@ -7,3 +7,5 @@ joint:
   max_examples: 4096
   rounds: 2
 checkpoint_steps: 125
+decoding:
+  min_tokens: 13  # brings replies near the length of the human ones; chosen on valid

@@ -14,3 +14,5 @@ joint:
   rounds: 6
   train_embeddings: true
 checkpoint_steps: 500
+decoding:
+  min_tokens: 13  # brings replies near the length of the human ones; chosen on valid

@@ -11,3 +11,5 @@ joint:
   batch_size: 16
   rounds: 1
 checkpoint_steps: 200
+decoding:
+  min_tokens: 13  # brings replies near the length of the human ones; chosen on valid
