@@ -52,12 +52,14 @@ def write_report(run: Run, history: dict[str, list[dict[str, Any]]], valid: pa.T
 def _curve(title: str, history: list[dict[str, Any]], name: str, flat_entropy: float) -> Markup:
     figure = Figure(figsize=(4, 2.7), layout="constrained")
     axes = figure.subplots()
-    windows = np.array_split(np.array([(r["step"], r["train"][name]) for r in history]), min(len(history), 60))
+    windows = np.array_split(np.array([(r["step"], r["train"][name]) for r in history]), min(len(history), 20))
     axes.plot(*np.array([window.mean(axis=0) for window in windows]).T, color="#3b6ea5", label="train")
     valid = [(record["step"], record["valid"][name]) for record in history if "valid" in record]
     axes.plot(*zip(*valid, strict=True), "o", color="#d9822b", label="valid")
     if name == "teacher_entropy":
         axes.axhline(flat_entropy, color="grey", linestyle="--")
+    if name == "distinct_exemplars":
+        axes.set_ylim(0, 1.05)
     axes.set_title(title, fontsize=11)
     axes.set_xlabel("step")
     axes.spines[["top", "right"]].set_visible(False)
