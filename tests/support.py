@@ -11,7 +11,7 @@ from pathlib import Path
 
 TINY = """
 precision: fp32
-checkpoint_steps: 10
+checkpoint_steps: 20
 data: {{train: {folder}/chats.jsonl, valid_pairs: 8}}
 retriever: {{model: {folder}/encoder, shards: 3}}
 g1: {{model: {folder}/t5, epochs: 4, batch_size: 7, learning_rate: 0.003, train_embeddings: true}}
