@@ -1,11 +1,28 @@
 # The reference run: all of EmpatheticDialogues in the index, within 90 minutes on two cores.
 data:
   train: empatheticdialogues:train
+  valid_pairs: 192
+prompt:
+  exemplars: 1
 g1:
-  max_examples: 24000
+  model: google/flan-t5-base
+  max_examples: 10800
+  batch_size: 24
+  learning_rate: 0.0005
+  frozen_layers: 9
+  planned_share: 0.45
+  balance: 0.7
 joint:
-  max_examples: 4096
-  rounds: 2
-checkpoint_steps: 125
+  max_examples: 768
+  batch_size: 24
+  learning_rate: 0.0001
+  frozen_layers: 9
+  planned_share: 0.45
+  balance: 0.7
+  rounds: 1
+checkpoint_steps: 150
 decoding:
-  min_tokens: 13  # brings replies near the length of the human ones; chosen on valid
+  candidates: 6
+  min_tokens: 12
+  requested_min_tokens: 4
+  guard_sentiment: true

@@ -12,4 +12,7 @@ joint:
   rounds: 1
 checkpoint_steps: 200
 decoding:
-  min_tokens: 13  # brings replies near the length of the human ones; chosen on valid
+  candidates: 6
+  min_tokens: 12
+  requested_min_tokens: 4
+  guard_sentiment: true

@@ -12,8 +12,9 @@ from reg.attributes.planner import Planner
 from reg.config import Config
 from reg.corpus.pairs import Dialogue, awaiting_reply, parse_messages
 from reg.errors import InputError
+from reg.generation.endpoint import Endpoint
 from reg.generation.jobs import Draft, Job, Wishes, Writer
-from reg.generation.llm import Endpoint, LlmWriter
+from reg.generation.llm import LlmWriter
 from reg.generation.local import LocalWriter
 from reg.pretrained import best_device
 from reg.retrieval import scoring
@@ -50,8 +51,9 @@ class Replier:
         llm: Endpoint | None = None,
         device: str | None = None,
         shards: Finder | None = None,
+        in_bulk: bool = False,
     ) -> None:
-        """`shards` stands in for the index, which is then never loaded."""
+        """`shards` stands in for the index, which is then never loaded. `in_bulk` favours throughput over latency."""
         self.run, self.config, self.device = run, config or run.manifest.config, device or best_device()
         self._finder = shards or self.index
         int8 = self.device == "cpu" and self.config.decoding.engine == "ctranslate2"
@@ -61,7 +63,7 @@ class Replier:
         if llm:
             self.writer = LlmWriter(llm, self.config)
         elif run.has_generator:
-            self.writer = LocalWriter(run.folder, self.config, self.device)
+            self.writer = LocalWriter(run.folder, self.config, self.device, self.encoder, in_bulk)
 
     @cached_property
     def index(self) -> Index:
@@ -105,10 +107,19 @@ class Replier:
         wanted = [count or max(self.config.prompt.exemplars, 1) for count in counts or [None] * len(dialogues)]
         vectors = self.encoder.embed(dialogues)
         plan = self.planner.plan(dialogues, vectors, to_codes(requests))
-        queries = scoring.queries(self.encoder, vectors, scoring.steering(plan, self.config.retriever, strict=True))
-        found, degraded = self._finder.find(queries, max(wanted), exclude)
+        steering = scoring.steering(plan, self.config.retriever, strict=True)
+        queries = scoring.queries(self.encoder, vectors, steering, self.config.retriever)
+        neighbours = self.config.rerank.exemplars if self.config.decoding.candidates > 1 else 0
+        found, degraded = self._finder.find(queries, max(*wanted, neighbours), exclude)
         return [
-            Draft(dialogue, to_names(levels), frozenset(request), [one.exemplar for one in own[:count]], degraded)
+            Draft(
+                dialogue,
+                to_names(levels),
+                frozenset(request),
+                [one.exemplar for one in own[:count]],
+                degraded,
+                tuple(one.exemplar["reply"] for one in own[:neighbours]),
+            )
             for dialogue, levels, request, own, count in zip(
                 dialogues, plan.levels, requests, found, wanted, strict=True
             )

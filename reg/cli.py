@@ -59,9 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     tag.add_argument("--by", metavar="COLUMN", help="compare the groups of this column, such as team")
 
     train = command("train", "train a run or a tagger, or resume that")
-    train.add_argument(
-        "config", metavar="CONFIG", help="a preset (demo, quick, cpu, gpu, chat, 8b, retriever, tagger) or a YAML file"
-    )
+    presets = "a preset (demo, quick, cpu, paper, gpu, chat, 8b, retriever, tagger) or a YAML file"
+    train.add_argument("config", metavar="CONFIG", help=presets)
     train.add_argument("--out", required=True, metavar="RUN", help="the run's folder or URI")
 
     generate = command("generate", "write a run's replies to a corpus")
@@ -90,6 +89,31 @@ def _parser() -> argparse.ArgumentParser:
         "--attribute", action="append", default=[], metavar="NAME=LEVEL", help="ask for a level, as in exploration=high"
     )
     evaluate.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    evaluate.add_argument(
+        "--replies", metavar="FILE", help="score these instead; each has conversation_id, turn, reply"
+    )
+
+    ablate = command("ablate", "train and score variants of a config, to see what each part of the method adds")
+    ablate.add_argument("config", metavar="CONFIG", help=presets)
+    ablate.add_argument("--out", required=True, metavar="FOLDER", help="for the variants' runs, the table and the plot")
+    ablate.add_argument("--test", dest="input", metavar="INPUT", help="score on this corpus, not the validation pairs")
+    ablate.add_argument("--limit", type=_count, metavar="N", help="use only its first N pairs")
+    ablate.add_argument(
+        "--only", default="", metavar="VARIANT,…", help="beside full REG, such as no-retrieval,semantic"
+    )
+
+    compare = command("compare", "write a blinded sheet for rating two systems' replies, or read filled ones")
+    compare.add_argument("first", metavar="A.jsonl", help="replies, as `reg generate` writes them")
+    compare.add_argument("second", metavar="B.jsonl", help="another system's, to the same turns")
+    action = compare.add_mutually_exclusive_group(required=True)
+    action.add_argument("--out", metavar="SHEET.csv", help="write a sheet")
+    action.add_argument(
+        "--sheets", nargs="+", action="extend", metavar="SHEET", help="print what filled sheets say of A"
+    )
+    compare.add_argument("--limit", type=_count, metavar="N", help="put a random N turns on the sheet")
+    compare.add_argument("--llm-url", metavar="URL", help="let this OpenAI-compatible server fill the sheet in")
+    compare.add_argument("--llm-model", metavar="NAME", help="its model; its key goes in REG_LLM_API_KEY")
+    compare.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as llm.concurrency=4")
 
     for reader in (generate, evaluate, chat, serve):
         reader.add_argument("--llm-url", metavar="URL", help="let this OpenAI-compatible server write the replies")
@@ -97,9 +121,9 @@ def _parser() -> argparse.ArgumentParser:
         reader.add_argument(
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as decoding.temperature=0.7"
         )
-    for trainer in (demo, train):
+    for trainer in (demo, train, ablate):
         trainer.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as workers=2")
-    for reader in (tag, train, generate, evaluate, add):
+    for reader in (tag, train, generate, evaluate, ablate, add):
         reader.add_argument(
             "--columns",
             action="append",
@@ -109,11 +133,11 @@ def _parser() -> argparse.ArgumentParser:
         reader.add_argument(
             "--roles", action="append", metavar="ROLE=SIDE,…", help="make a role user or assistant, or skip it"
         )
-    for job in (tag, train):
+    for job in (tag, train, ablate):
         job.add_argument(
             "--tagger", metavar="NAME", help="fast (the default), accurate, ngrams, or a trained one's folder"
         )
-    for job in (demo, tag, train, serve):
+    for job in (demo, tag, train, ablate, serve):
         job.add_argument("--address", help="join this Ray cluster (default: RAY_ADDRESS, or else start a private one)")
     return parser
 
@@ -149,7 +173,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"reg: {printable(str(error), 2000)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        resumable = args.command in ("demo", "tag", "train")
+        resumable = args.command in ("demo", "tag", "train", "ablate")
         print("\nreg: stopped; the same command resumes" if resumable else "", file=sys.stderr)
         return 130
     return 0

@@ -10,15 +10,17 @@ from shutil import which
 from tabulate import tabulate
 
 from reg import samples
+from reg.ablation.variants import variants_of
 from reg.attributes.levels import parse_assignments
 from reg.config import Config
-from reg.configuring import load_config, parse_overrides
+from reg.configuring import load_config, parse_overrides, validated
 from reg.corpus.options import Options, assignments
 from reg.corpus.pairs import Pair
 from reg.corpus.reader import open_corpus
 from reg.corpus.rows import NOT_UTF8
 from reg.errors import InputError
-from reg.generation.llm import Endpoint
+from reg.evaluation.reply_files import read_replies
+from reg.generation.endpoint import Endpoint
 from reg.progress import printable, say
 from reg.run import Run
 from reg.storage import Location
@@ -63,10 +65,7 @@ def tag(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    flags = [f"data.tagger={args.tagger}"] if args.tagger else []
-    for key in ("columns", "roles"):
-        flags += [f"data.{key}.{name}={value}" for name, value in assignments(vars(args)[key], f"--{key} a=b").items()]
-    config = load_config(args.config, [*args.overrides, *flags])
+    config = _config(args)
     if config.task == "tagger":
         from reg.training import tagger
 
@@ -92,26 +91,57 @@ def generate(args: Namespace) -> None:
     from reg.bot import Replier
     from reg.evaluation.replies import write_replies
 
-    write_replies(Replier(*source), pairs, out, request, args.seed)
+    write_replies(Replier(*source, in_bulk=True), pairs, out, request, args.seed)
     print(f"Wrote {len(pairs):,} replies to {args.out}")
 
 
 def evaluate(args: Namespace) -> None:
-    source, pairs = _run(args, must_reply=False), _pairs(args)
+    if args.replies and (args.llm_url or args.overrides):
+        raise InputError("--replies scores replies that are written already; leave out --llm-url and KEY=VALUE")
+    source, answers, pairs = _run(args, must_reply=False), args.replies and read_replies(args.replies), _pairs(args)
     from reg.bot import Replier
-    from reg.evaluation.evaluate import evaluate
-    from reg.evaluation.tables import tables
+    from reg.evaluation.evaluate import evaluate, evaluate_replies
+    from reg.evaluation.tables import summary
 
-    results = evaluate(Replier(*source), pairs)
-    if args.json:
-        print(json.dumps(results, indent=1))
+    if answers:
+        results = evaluate_replies(source[0], pairs, answers, args.replies)
     else:
-        caught = f", of which the crisis screen answered {results['crisis']:,}" if results.get("crisis") else ""
-        print(
-            f"{len(pairs):,} pairs{caught}",
-            *(f"{t}\n{table}" for t, table in tables(results, "simple").items()),
-            sep="\n\n",
-        )
+        results = evaluate(Replier(*source, in_bulk=True), pairs)
+    print(json.dumps(results, indent=1) if args.json else summary(results))
+
+
+def ablate(args: Namespace) -> None:
+    only = [name.strip().lower().replace("_", "-") for name in args.only.split(",") if name.strip()]
+    configs = variants_of(_config(args), only)
+    if args.limit and not args.input:
+        raise InputError("--limit needs --test; data.valid_pairs sets how many validation pairs there are")
+    test = _pairs(args) if args.input else []
+    from reg.ablation.study import ablate
+
+    print(ablate(configs, Location.of(args.out), test, args.address))
+    say(f"The table, the plot, the runs and their replies are in {args.out}")
+
+
+def compare(args: Namespace) -> None:
+    from reg.rating import model, preference, sheet
+
+    llm, overrides = Endpoint.parse(args.llm_url, args.llm_model), parse_overrides(args.overrides)
+    if other := next((key for key in overrides if not key.startswith("llm.")), None):
+        raise InputError(f"{other}: `reg compare` takes only llm keys, such as llm.concurrency=4")
+    if args.sheets and (llm or args.limit):
+        raise InputError("--limit and --llm-url go with --out, not with --sheets")
+    items, sheets = sheet.items_of(args.first, args.second)[: args.limit], args.sheets
+    if args.out:
+        if (out := Location.of(args.out)).exists() or not out.name.lower().endswith(".csv"):
+            raise InputError(f"{args.out}: --out must name a new .csv file, so that no ratings are lost")
+        if not llm:
+            sheet.write_sheet(items, out)
+            print(f"Wrote {len(items):,} items to {args.out}. Give each rater a copy.\n{sheet.INSTRUCTIONS}")
+            return
+        choices, sheets = model.rate(items, llm, validated(Config, overrides).llm), [args.out]
+        sheet.write_sheet(items, out, choices, f"{sheet.MODEL_LABELLED}: {llm.model}")
+    ratings = sheet.read_sheets(sheets, items)
+    print(f"{args.first} against {args.second}, with 95% intervals\n\n{preference.summary(ratings)}")
 
 
 def chat(args: Namespace) -> None:
@@ -148,6 +178,13 @@ def index_remove(args: Namespace) -> None:
     found, version = editing.remove(Run.open(args.run), names)
     print(f"Removed {len(found):,} of {len(names):,} conversations. The index is at version {version}.")
     print(*(f"Not found: {printable(name, 1000)}\n" for name in names if name not in found), sep="", end="")
+
+
+def _config(args: Namespace) -> Config:
+    flags = [f"data.tagger={args.tagger}"] if args.tagger else []
+    for key in ("columns", "roles"):
+        flags += [f"data.{key}.{name}={value}" for name, value in assignments(vars(args)[key], f"--{key} a=b").items()]
+    return load_config(args.config, [*args.overrides, *flags])
 
 
 def _pairs(args: Namespace) -> list[Pair]:

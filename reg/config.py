@@ -21,7 +21,7 @@ Inputs = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstanc
 Names = Annotated[dict[str, str], BeforeValidator(lambda value: assignments(value, "[text=body,order=sent]"))]
 Precision = Literal["auto", "fp32", "bf16"]
 MAX_TOKENS = 512
-AT_REPLY_TIME = ("decoding.", "crisis.", "llm.", "serve.")
+AT_REPLY_TIME = ("decoding.", "rerank.", "crisis.", "llm.", "serve.")
 """Sections that a finished run's user can override."""
 
 
@@ -58,6 +58,8 @@ class Data(Section):
 class Prompt(Section):
     context_tokens: int = Field(default=96, ge=8)
     """The generator reads this much of a dialogue's end."""
+    levels: bool = True
+    """Without, the generators see no attributes. For ablations."""
     exemplars: NonNegativeInt = 2
     """How many retrieved replies G2 reads."""
     exemplar_tokens: PositiveInt = 24
@@ -75,6 +77,10 @@ class Retriever(Section):
     """What an exemplar's score loses for each level that differs from the planned one."""
     feeling_weight: NonNegativeFloat = 1.0
     """What it gains for a predicted emotion in common, where the corpus has emotion labels."""
+    clash_weight: NonNegativeFloat = 1.0
+    """What it loses for a predicted emotion of the opposite polarity."""
+    random: bool = False
+    """Match exemplars against noise instead of the dialogue's vector. For ablations."""
     shards: int = Field(default=2, ge=1, le=1024)
     """The index is split into this many parts, by conversation."""
     exact_up_to: int = Field(default=50_000, ge=100)
@@ -105,6 +111,10 @@ class Stage(Memory):
     """The generator's peak rate, reached after a short warm-up and then lowered linearly."""
     planned_share: Share = 0.5
     """The share of examples that show the planner's levels alone, as replies without a request do."""
+    balance: Share = 0
+    """How strongly the other examples favour pairs with rare levels, so that requests for those are obeyed too."""
+    frozen_layers: NonNegativeInt = 0
+    """Leave this many of the first layers as they are, the encoder's first. No gradient need go back through them."""
     train_embeddings: bool = False
     """Also update the vocabulary's input and output matrices, which costs a fifth more time."""
     lora_rank: PositiveInt | None = None
@@ -129,8 +139,9 @@ class Joint(Stage):
     """How many exemplars the teacher scores for each example."""
     swap_probability: Share = 0.5
     """Candidate augmentation: the chance that a candidate gives way to a random exemplar."""
-    teacher: Literal["tokens", "likelihood"] = "tokens"
-    """Score a candidate by the words G1 writes with it, or by G1's likelihood of the true reply."""
+    teacher: Literal["tokens", "likelihood", "text", "none"] = "tokens"
+    """Score a candidate by the words G1 writes with its levels, by G1's likelihood of the true reply, or by its own
+    words. With none, the retriever stays untrained, and G2 reads the best that it finds."""
     teacher_temperature: PositiveFloat = 0.85
     """Softens the teacher's scores."""
     retriever_temperature: PositiveFloat = 0.8
@@ -155,12 +166,18 @@ class Tagger(Section):
 class Decoding(Section):
     engine: Literal["ctranslate2", "torch"] = "ctranslate2"
     """Seeded sampling always uses torch, since CTranslate2 has no seed for a call."""
+    candidates: int = Field(default=1, ge=1, le=32)
+    """With more than one, the best is chosen as `rerank` says, and a reply no longer streams word by word."""
     temperature: NonNegativeFloat = 0
     """0 decodes greedily; above 0 it samples."""
     top_p: float = Field(default=0.9, gt=0, le=1)
     """Sampling draws from the likeliest tokens that make up this share of the probability."""
     min_tokens: NonNegativeInt = 8
     """A reply cannot end before this length."""
+    requested_min_tokens: NonNegativeInt | None = None
+    """A lower one for replies with a requested level, which a forced second sentence often spoils."""
+    guard_sentiment: bool = False
+    """Where a sentiment is requested, forbid the words that VADER's lexicon counts against it."""
     max_tokens: int = Field(default=48, ge=1, le=MAX_TOKENS)
     """A reply is cut at this length."""
     no_repeat_tokens: NonNegativeInt = 3
@@ -171,6 +188,27 @@ class Decoding(Section):
         if self.min_tokens > self.max_tokens:
             raise ValueError(f"max_tokens is below min_tokens ({self.min_tokens}); lower that too")
         return self
+
+
+class Rerank(Section):
+    """With several candidates, the weights of their merits. The highest sum wins."""
+
+    exemplars: int = Field(default=16, ge=0, le=100)
+    """How many retrieved replies make up the consensus."""
+    consensus: float = 2.0
+    """For words in common with those replies."""
+    context: float = 1.0
+    """For the cosine to the dialogue."""
+    order: float = 0.03
+    """For an opening that the generator ranks higher."""
+    levels: float = 1.0
+    """For each requested level that the tagger finds."""
+    echo: float = 0.3
+    """Against the share of word triples copied from the dialogue."""
+    repetition: float = 0.5
+    """Against the share of word pairs copied from our own earlier replies."""
+    untidy: float = 0.15
+    """Against a missing capital, apostrophe or final mark."""
 
 
 class Crisis(Section):
@@ -251,6 +289,7 @@ class Config(Section):
     g1: G1 = G1()
     joint: Joint = Joint()
     decoding: Decoding = Decoding()
+    rerank: Rerank = Rerank()
     crisis: Crisis = Crisis()
     llm: Llm = Llm()
     serve: Serve = Serve()
@@ -264,6 +303,8 @@ class Config(Section):
             if self.workers * pieces > stage.batch_size:
                 factor = f" × {name}.gradient_accumulation" * (pieces > 1)
                 raise ValueError(f"workers{factor} is above {name}.batch_size; each needs an example")
+        if not self.prompt.levels and self.joint.teacher in ("tokens", "likelihood"):
+            raise ValueError("prompt.levels=false leaves G1 nothing to tell candidates by; set joint.teacher=text")
         if self.prompt.exemplars > self.joint.candidates:
             raise ValueError("prompt.exemplars is above joint.candidates, among which they are chosen")
         return self

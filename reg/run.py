@@ -11,8 +11,8 @@ from reg.configuring import flatten, validated
 from reg.errors import InputError, first_problem
 from reg.storage import Location, PathLike
 
-FORMAT = 2
-"""Format 1 always has a generator, exact shards and no removed conversations, so it opens as it is."""
+FORMAT = 3
+"""Each format has only added keys, whose defaults describe the earlier runs, so those open as they are."""
 MANIFEST = "manifest.json"
 WORK = "work"
 
@@ -76,7 +76,7 @@ class Run:
         if other := next((key for key in overrides if not key.startswith(AT_REPLY_TIME)), None):
             raise InputError(
                 f"{other}: a finished run takes only decoding keys, such as decoding.temperature=0.7, "
-                "and those of crisis, llm and serve"
+                "and those of rerank, crisis, llm and serve"
             )
         cap = {"llm.max_tokens": overrides["decoding.max_tokens"]} if "decoding.max_tokens" in overrides else {}
         return validated(Config, flatten(self.manifest.config.model_dump()) | cap | dict(overrides))

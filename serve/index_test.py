@@ -63,6 +63,7 @@ def main() -> None:
             replier.encoder,
             vectors,
             scoring.steering(replier.planner.plan(dialogues, vectors, own), config, strict=True),
+            config,
         )
         for label, own in (("planned", None), ("one level requested", asked))
     }

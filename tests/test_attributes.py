@@ -85,13 +85,14 @@ def test_the_planner_learns_levels_and_feeling_and_completes_a_request(tmp_path)
     levels = np.array([[2, 0, 0, 2], [2, 0, 0, 2], [2, 1, 0, 0], [0, 2, 0, 0]] * 80)
     vectors = np.array([[1, 0], [1, 0], [1, 0], [0, 1]] * 80, dtype=np.float32)
     dialogues = [dialogue("Hello")] * len(levels)
-    Planner.fit(dialogues, vectors, levels, ["glad", "glad", None, "sad"] * 80, seed=0).save(Location.of(tmp_path))
+    Planner.fit(dialogues, vectors, levels, ["Proud", "Proud", None, "sad"] * 80, seed=0).save(Location.of(tmp_path))
 
     requests = np.array([[UNSET] * 4, [UNSET] * 4, [UNSET, UNSET, UNSET, 0]])
     plan = Planner.load(Location.of(tmp_path)).plan(dialogues[:3], vectors[[0, 3, 0]], requests)
     assert plan.levels.tolist() == [[2, 0, 0, 2], [0, 2, 0, 0], [2, 1, 0, 0]]
     assert plan.requested.sum() == 1
     assert plan.feeling.argmax(axis=1).tolist() == [0, 1, 0]
+    assert plan.clash.tolist() == plan.feeling[:, ::-1].tolist()
 
 
 def test_the_planner_needs_no_emotion_labels(tmp_path):

@@ -9,11 +9,13 @@ from support import DEVICES, dialogue
 from transformers import AutoModelForSeq2SeqLM
 
 from reg import config
-from reg.generation.engines import CTranslate2Engine, TorchEngine, convert
+from reg.attributes.levels import to_names
+from reg.generation.engines import CTranslate2Engine, convert
 from reg.generation.generator import Generator, load_prompts
 from reg.generation.jobs import Job, Wishes, Written
+from reg.generation.torch_engine import TorchEngine
 from reg.storage import Location
-from reg.training.teacher import Teacher
+from reg.training.teacher import Teacher, by_own_words
 
 PLAN = ([2, 0, 0, 1], [False, False, False, True])
 both_kinds = pytest.mark.parametrize("folder", ["t5", "llama"], indirect=True)
@@ -64,6 +66,11 @@ def test_text_never_becomes_a_chat_models_marker(prompts, text):
     assert [token for token in spiked if token in markers] == [token for token in plain if token in markers]
 
 
+def test_an_unknown_accent_is_dropped_and_an_emoji_is_named(prompts):
+    assert prompts.target("so gõod") == prompts.target("so good")
+    assert prompts.target("🐕", 9) == prompts.target("(dog)", 9) != prompts.target("中", 9)
+
+
 def test_a_cut_reply_does_not_end(prompts):
     assert spelled(prompts, prompts.target("so good")) == "so good </s>"
     assert spelled(prompts, prompts.target("that is so good to")) == "that is so good"
@@ -103,8 +110,28 @@ def test_the_token_teacher_prefers_the_levels_that_yield_the_true_reply(folder):
     source = prompts.source(context, levels[0, 1], [True] * 4)
     [truth] = engine.generate([source], config.Decoding(min_tokens=1, max_tokens=24))
     for kind in ("tokens", "likelihood"):
-        [scores] = Teacher(engine, prompts, kind).score([{"context": context, "reply": prompts.text(truth)}], levels)
+        pair = {"context": context, "reply": prompts.text(truth)}
+        [scores] = Teacher(engine, prompts, kind)([pair], [list(map(to_names, levels[0]))])
         assert scores[1] > scores[0] == scores[2]
+
+
+def test_the_text_teacher_prefers_the_candidate_nearest_the_true_reply():
+    [scores] = by_own_words([{"reply": "so sorry to hear"}], [[{"reply": text} for text in ("wow", "sorry to", "so")]])
+    assert scores[1] > scores[2] > scores[0]
+
+
+@both_kinds
+def test_the_engines_propose_alike_and_avoid_what_they_are_told_to(folder, prompts):
+    fast, slow = CTranslate2Engine(folder / "fp32", prompts, "cpu"), TorchEngine(folder / "generator", prompts, "cpu")
+    sources = [prompts.source(dialogue(text), *PLAN) for text in ("my day", "i am so happy for you")]
+    decoding = config.Decoding(candidates=3, min_tokens=3, max_tokens=5, no_repeat_tokens=0)
+    avoid = fast.generate(sources, decoding)[0]
+    greedy = fast.generate(sources, decoding, avoid=avoid)
+    for one, other, first in zip(*(e.propose(sources, decoding, avoid) for e in (fast, slow)), greedy, strict=True):
+        assert one[0] == first
+        assert one == other
+        assert len({tokens[0] for tokens in one}) == 3
+        assert not {token for tokens in one for token in tokens} & set(avoid)
 
 
 @both_kinds

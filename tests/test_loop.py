@@ -55,6 +55,14 @@ def test_accumulation_and_recomputation_change_nothing(start):
     assert losses(plain)[-1] < losses(plain)[0]
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_frozen_layers_stay_and_the_rest_learn(start, recompute):
+    first, last = trained(start, 2, frozen_layers=9, gradient_checkpointing=recompute).objective.layers()
+    before = Likelihood(start, config.G1()).layers()
+    torch.testing.assert_close(first.state_dict(), before[0].state_dict(), atol=0, rtol=0)
+    assert not any(map(torch.equal, last.parameters(), before[1].parameters()))
+
+
 def test_recomputation_keeps_fewer_activations(start):
     def kept(recompute):
         sizes = []

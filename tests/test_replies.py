@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import dialogue, read_lines
+from support import dialogue, read_lines, saved
 
 import reg
 from reg.attributes.levels import ATTRIBUTES
@@ -142,7 +142,31 @@ def test_evaluate(run, tiny, capsys):
     assert retrieval["semantic"]["topic_similarity"] < 0.9999  # 1 would mean that pairs found themselves
 
 
+def test_evaluate_scores_another_systems_replies(generate, run, tiny, tmp_path, capsys):
+    def figures(*options, status=0):
+        capsys.readouterr()
+        assert main(["evaluate", str(run), str(tiny / "chats.jsonl"), "--json", *map(str, options)]) == status
+        out, err = capsys.readouterr()
+        return err if status else json.loads(out)
+
+    rows = generate(tiny / "chats.jsonl", "--limit", "20")
+    given, own = figures("--replies", tmp_path / "replies.jsonl"), figures("--limit", 20)["replies"]["planned"]
+    assert given["replies"]["given"] | {"perplexity": own["perplexity"]} == own
+    assert given["pairs"] + given["unanswered_pairs"] == len(reg.read(tiny / "chats.jsonl"))
+
+    lines = ["Conversation ID\tTurn\tReply", *("{conversation_id}\t{turn}\t{reference}".format(**row) for row in rows)]
+    perfect = figures("--replies", saved(tmp_path, "\n".join([*lines, "other\t2\tHi"])))
+    assert (round(perfect["replies"]["given"]["bleu"]), perfect["unmatched_replies"]) == (100, 1)
+    assert set(perfect["levels"]["given"].values()) == {100}
+    assert "line 22: a second reply" in figures("--replies", saved(tmp_path, "\n".join(lines + lines[1:])), status=2)
+    assert "has no conversation_id" in figures("--replies", saved(tmp_path, f"{lines[0]}\nother\t2\tHi"), status=2)
+
+
 def test_measures_by_hand():
+    replies = ["That’s great! Well done", "I am so sorry", "i am so sorry", "my dog is ill"]
+    habits = text.habits(replies, [dialogue("so my dog is")] * 4, ["sad", "sad", "proud", None])
+    assert habits == pytest.approx({"echo": 100 / 11, "commonest": 50, "wrong_tone": 50, "words": 19 / 4})
+    assert text.fit(np.array([[1, 0], [1, 0]]), np.eye(2)).tolist() == [50, -50]
     assert text.diversity(["So good so", "so good"]) == pytest.approx({"dist_1": 40, "dist_2": 200 / 3})
     measures = emotion_measures(["sad", "sad", "sad", "nostalgic", None], ["sad", "angry", "proud", "sad", "sad"])
     assert measures == {"emotion_match": 25, "tone_clash": 25}

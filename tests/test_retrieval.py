@@ -46,12 +46,14 @@ def test_augmentation_swaps_at_its_rate_and_never_draws_the_own_conversation(cha
 
 
 def test_the_score_by_hand():
-    plan = Plan(np.array([[2, 0, 0, 2]]), np.array([[False, False, False, True]]), np.array([[0.8, 0.2]]))
+    plan = Plan(
+        np.array([[2, 0, 0, 2]]), np.array([[False, False, False, True]]), *np.array([[[0.8, 0.2]], [[0.2, 0.8]]])
+    )
     [key] = scoring.keys(np.array([[0.6, 0.8]]), np.array([[0, 0, 0, 0]]), np.array([[0.5, 0.5]]))
-    config = Retriever(level_weight=0.25, feeling_weight=2)
+    config = Retriever(level_weight=0.25, feeling_weight=2, clash_weight=0.5)
     loose, strict = (np.r_[1, 0, scoring.steering(plan, config, strict=s)[0]] @ key for s in (False, True))
-    assert loose == pytest.approx(0.6 - 0.25 - 0.25 + 2 * 0.5)
-    assert strict == pytest.approx(0.6 - 0.25 - 10 + 2 * 0.5)
+    assert loose == pytest.approx(0.6 - 0.25 - 0.25 + 2 * 0.5 - 0.5 * 0.5)
+    assert strict == pytest.approx(0.6 - 0.25 - 10 + 2 * 0.5 - 0.5 * 0.5)
 
 
 def test_the_int8_encoder_is_near_the_exact_one_and_ignores_its_batch():

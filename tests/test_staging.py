@@ -10,13 +10,14 @@ from support import chat, saved
 
 import reg
 from reg import config, staging
+from reg.attributes.levels import ATTRIBUTES
 from reg.corpus import sources
 from reg.corpus.options import Options
 from reg.corpus.reader import read_whole
 from reg.parts import part
 from reg.storage import Location
 from reg.training.dataset import Dataset
-from reg.training.stream import STRIP_PAIRS, Stream
+from reg.training.stream import STRIP_PAIRS, BalancedStream, Stream
 
 fields = st.fixed_dictionaries(
     {}, optional={"emotion": st.just("sad"), "rank": st.sampled_from([1, 2.5, "top", None]), "Team": st.just("a")}
@@ -83,3 +84,13 @@ def test_each_epoch_holds_each_pair_once(tmp_path):
     assert sorted(first) == sorted(second) == list(range(count))
     assert first != second
     assert stream.take(5, 2 * count - 5)["n"].to_pylist() == taken[5 : 2 * count]
+
+
+def test_balancing_favours_rare_levels_but_only_after_the_plain_share(tmp_path):
+    levels = dict.fromkeys(ATTRIBUTES, ["low"] * 3000) | {"exploration": ["mid", *["low"] * 19] * 150}
+    part(Location.of(tmp_path), 0).write_table(pa.table(levels | {"n": range(3000)}), row_group_size=STRIP_PAIRS)
+    taken = BalancedStream(Location.of(tmp_path), [3000], 0, plain_share=0.8, balance=1).take(0, 1000)
+    rare = [level == "mid" for level in taken["exploration"].to_pylist()]
+    assert len(set(taken["n"].to_pylist())) == 1000
+    assert sum(rare[:800]) / 800 == pytest.approx(0.05, abs=0.01)
+    assert sum(rare[800:]) / 200 > 0.25

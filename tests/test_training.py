@@ -23,7 +23,7 @@ from reg.training.examples import RetrievalExamples
 
 def test_the_run_is_complete_and_tidy(run, training):
     manifest = json.loads((run / "manifest.json").read_text())
-    assert (manifest["format"], len(manifest["shards"])) == (2, 3)
+    assert (manifest["format"], len(manifest["shards"])) == (3, 3)
     assert "EPITOME" in manifest["terms"]["tagger"]
     assert manifest["taggers"] == [Model.find("fast").name] == [Model.find(run).name]
     assert not (run / "work").exists()

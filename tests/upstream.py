@@ -8,8 +8,9 @@ WORDS = ["Oh", " no,", " that", " is", " hard."]
 
 
 class Upstream(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, answer=lambda said: "".join(WORDS)):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer = answer
         self.url, self.seen, self.release = f"http://127.0.0.1:{self.server_port}/v1", [], threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -39,7 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif said == "nonsense":
             self._send({"choices": []})
         elif not body.get("stream"):
-            self._send({"choices": [{"message": {"content": "".join(WORDS)}, "finish_reason": "stop"}], "usage": usage})
+            message = {"content": self.server.answer(said)}
+            self._send({"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage})
         else:
             for word in WORDS:
                 self._send({"choices": [{"delta": {"content": word}}]}, "data: ")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from reg.attributes.emotions import polarity
 from reg.attributes.levels import ATTRIBUTES, LEVELS, UNSET, one_hot
 from reg.attributes.sentiment import plain, sentiment_score
 from reg.corpus.pairs import Dialogue
@@ -35,6 +36,8 @@ class Plan:
     """[dialogues, 4] true where the caller chose the level."""
     feeling: np.ndarray
     """[dialogues, emotions] the predicted chance of each emotion; no columns if the corpus had no labels."""
+    clash: np.ndarray
+    """[dialogues, emotions] the predicted chance that the user feels something of the opposite polarity to each."""
 
 
 def cues(dialogue: Dialogue) -> list[float]:
@@ -63,11 +66,13 @@ class Planner(nn.Module):
 
     centre: Tensor
     prior: Tensor
+    polarity: Tensor
 
     def __init__(self, width: int, emotions: int) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("prior", torch.zeros(len(COMBINATIONS)))
+        self.register_buffer("polarity", torch.zeros(emotions))
         self.hidden = nn.Sequential(nn.Dropout(0.15), nn.Linear(width, 256), nn.GELU(), nn.Dropout(0.5))
         self.each_level = nn.Linear(256, len(ATTRIBUTES) * len(LEVELS))
         self.each_combination = nn.Linear(256, len(COMBINATIONS))
@@ -94,7 +99,8 @@ class Planner(nn.Module):
         combinations, emotions = self(*inputs_of(dialogues, vectors))
         allowed = ((requests[:, None] == COMBINATIONS) | (requests[:, None] == UNSET)).all(axis=2)
         best = np.where(allowed, combinations.numpy(), -np.inf).argmax(axis=1)
-        return Plan(COMBINATIONS[best], requests != UNSET, emotions.softmax(dim=1).numpy())
+        feeling, opposed = emotions.softmax(dim=1), (self.polarity.outer(self.polarity) < 0).float()
+        return Plan(COMBINATIONS[best], requests != UNSET, feeling.numpy(), (feeling @ opposed).numpy())
 
     @classmethod
     def fit(
@@ -115,6 +121,7 @@ class Planner(nn.Module):
         torch.manual_seed(seed)
         planner = cls(dense.shape[1], len(numbers))
         planner.centre = dense.mean(dim=0)
+        planner.polarity = torch.tensor([float(polarity(name)) for name in numbers])
         planner.prior = (combination.bincount(minlength=len(COMBINATIONS)) + 0.5).log()
         size = int(np.clip(len(dense) // 32, 1, 256))
         batches = [rows for _ in range(_EPOCHS) for rows in torch.randperm(len(dense)).split(size)]
@@ -144,5 +151,5 @@ class Planner(nn.Module):
     def load(cls, folder: Location) -> Self:
         weights = safetensors.torch.load((folder / "weights.safetensors").read_bytes())
         planner = cls(*weights["emotion_weight"].shape)
-        planner.load_state_dict(weights)
+        planner.load_state_dict({"polarity": planner.polarity} | weights)  # runs before format 3 have none
         return planner.eval()

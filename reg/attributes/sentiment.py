@@ -26,3 +26,12 @@ def sentiment_score(text: str) -> float:
 
 def sentiment_level(score: float) -> str:
     return "high" if score >= NEUTRAL_BAND else "low" if score <= -NEUTRAL_BAND else "mid"
+
+
+def valence(word: str) -> float:
+    return float(_vader().lexicon.get(word.lower(), 0))
+
+
+def works_against(valence: float, level: str) -> bool:
+    """Of a word that has a valence: whether it pulls a reply away from this level of sentiment."""
+    return level == "mid" or (valence > 0) == (level == "low")

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from typing import IO, Any
@@ -26,12 +26,11 @@ _BUFFER = 2**20
 
 
 @contextmanager
-def opened(source: Source, wanted: Mapping[str, str], passed_over: Counter[str]) -> Iterator[list[Table]]:
+def opened(
+    source: Source, wanted: Mapping[str, str], passed_over: Counter[str], is_header: IsHeader | None = None
+) -> Iterator[list[Table]]:
     """The file's table, or one for each sheet. Damage beyond a single row, met at any point, is an InputError."""
-
-    def is_header(names: Sequence[str]) -> bool:
-        return Columns([name.strip() for name in names], wanted).is_header()
-
+    is_header = is_header or (lambda names: Columns([name.strip() for name in names], wanted).is_header())
     with ExitStack() as stack:
 
         def stream() -> IO[bytes]:

@@ -1,7 +1,6 @@
 """`reg evaluate`: a run's figures on a set of pairs, through the reply path."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,18 @@ import numpy as np
 from reg.attributes.levels import ATTRIBUTES, LEVELS, to_codes, to_names
 from reg.attributes.model import Model
 from reg.attributes.tagger import Judge
-from reg.bot import BATCH, Replier, Reply
+from reg.bot import BATCH, Replier
 from reg.corpus.pairs import Pair
 from reg.errors import InputError
 from reg.evaluation import text
+from reg.evaluation.answers import Answers
+from reg.evaluation.reply_files import Answer, Turn
 from reg.evaluation.retrieval import Exemplars
-from reg.generation.jobs import Draft, Wishes
-from reg.generation.local import LocalWriter
+from reg.generation.jobs import Wishes
+from reg.pretrained import best_device
 from reg.progress import in_slices, say
 from reg.retrieval.encoder import Encoder
-
-PERPLEXITY_TOKENS = 256
+from reg.run import Run
 
 
 def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
@@ -37,7 +37,8 @@ def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
     if replier.run.manifest.taggers != [judge.model.name]:
         say(f"The run's levels were not all made by {judge.model.name}, which judges here: expect lower alignment")
 
-    modes = {"planned": _Answers(replier), "steered": _Answers(replier)}
+    # Reranking asks the tagger, which also judges obedience, so steered replies go without it.
+    modes = {"planned": Answers(replier, Wishes(seed=0)), "steered": Answers(replier, Wishes(seed=0, rerank=False))}
     vectors = []
     for rows in in_slices(range(len(pairs)), BATCH, "Evaluating"):
         dialogues, excluded = [contexts[row] for row in rows], [own[row] for row in rows]
@@ -51,12 +52,12 @@ def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
     found = {"reg": (blind, steered)} | exemplars.baselines(topics, truth, own)
     results: dict[str, Any] = {"pairs": len(pairs)}
     if replier.writer:
-        written = {mode: [reply.text for reply in answers.replies] for mode, answers in modes.items()}
+        written = {mode: answers.texts for mode, answers in modes.items()}
         results["crisis"] = sum(reply.crisis for reply in modes["planned"].replies)
         results["replies"] = {
-            mode: {"perplexity": modes[mode].perplexity} | text.overlap(texts, references) | text.diversity(texts)
-            for mode, texts in written.items()
-        } | {"human": text.diversity(references)}
+            name: ({"perplexity": modes[name].perplexity} if name in modes else {}) | figures
+            for name, figures in _of_texts(written, pairs, topic_encoder).items()
+        }
         levels = (to_codes(judge.tag(messages, written[mode])) for mode in ("steered", "planned"))
         results["obedience"] = obedience(truth, *levels)
     return results | {
@@ -64,28 +65,37 @@ def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
     }
 
 
-class _Answers:
-    def __init__(self, replier: Replier) -> None:
-        self._replier, self._loss, self._tokens = replier, 0.0, 0
-        self.replies: list[Reply] = []
-        self.top_exemplars: list[dict[str, Any]] = []
+def evaluate_replies(run: Run, pairs: Sequence[Pair], answers: Mapping[Turn, Answer], name: str) -> dict[str, Any]:
+    """Another system's replies, on the pairs that it has answered. The run lends its untrained encoder and tagger."""
+    answered = [pair for pair in pairs if (pair["conversation_id"], pair["turn"]) in answers]
+    if not answered:
+        raise InputError(f"{name}: has no conversation_id and turn of the input; name them as `reg generate` does")
+    replies = [answers[pair["conversation_id"], pair["turn"]].reply for pair in answered]
+    references, messages = [pair["reply"] for pair in answered], [pair["context"][-1]["content"] for pair in answered]
+    judge, encoder = Judge(Model.load(run.folder / "tagger")), Encoder.load(run.folder / "topic-encoder")
+    same = to_codes(judge.tag(messages, replies)) == to_codes(judge.tag(messages, references))
+    return {
+        "pairs": len(answered),
+        "unanswered_pairs": len(pairs) - len(answered),
+        "unmatched_replies": len(answers) - len(answered),
+        "replies": _of_texts({"given": replies}, answered, encoder.to(best_device())),
+        "levels": {"given": dict(zip(ATTRIBUTES, (100 * same.mean(axis=0)).tolist(), strict=True))},
+    }
 
-    def add(self, drafts: list[Draft], references: list[str]) -> None:
-        replier, writer = self._replier, self._replier.writer
-        self.top_exemplars += [draft.exemplars[0] for draft in drafts]
-        if writer:
-            self.replies += replier.screened(
-                [draft.dialogue for draft in drafts],
-                lambda rows: replier.write([drafts[row] for row in rows], [Wishes(seed=0)] * len(rows)),
-            )
-        if isinstance(writer, LocalWriter):
-            targets = [writer.prompts.target(reference, PERPLEXITY_TOKENS) for reference in references]
-            self._loss += sum(writer.engine.score([writer.source(draft) for draft in drafts], targets))
-            self._tokens += sum(map(len, targets))
 
-    @property
-    def perplexity(self) -> float | None:
-        return math.exp(self._loss / self._tokens) if self._tokens else None
+def _of_texts(written: Mapping[str, list[str]], pairs: Sequence[Pair], encoder: Encoder) -> dict[str, dict[str, Any]]:
+    references, emotions = [pair["reply"] for pair in pairs], [pair.get("emotion") for pair in pairs]
+    wanted = encoder.embed_texts(references)
+
+    def alone(texts: list[str]) -> dict[str, Any]:
+        return text.diversity(texts) | text.habits(texts, [pair["context"] for pair in pairs], emotions)
+
+    return {
+        name: text.overlap(texts, references)
+        | {"fit": float(text.fit(encoder.embed_texts(texts), wanted).mean())}
+        | alone(texts)
+        for name, texts in written.items()
+    } | {"human": alone(references)}
 
 
 def obedience(asked: np.ndarray, steered: np.ndarray, unsteered: np.ndarray) -> dict[str, dict[str, float]]:

@@ -1,9 +1,9 @@
-"""`reg generate`: the model's replies to a set of pairs, as JSON Lines."""
+"""`reg generate`: the model's replies to a set of pairs, as JSON Lines. `reply_files.py` reads them."""
 
 import json
 from collections.abc import Mapping, Sequence
 
-from reg.bot import BATCH, Replier
+from reg.bot import BATCH, Replier, Reply
 from reg.corpus.pairs import Pair
 from reg.generation.jobs import Wishes
 from reg.progress import in_slices
@@ -21,12 +21,15 @@ def write_replies(
                 [replier.index.own_conversations(pair) for pair in batch],
             )
             replies = replier.answer(contexts, request, own, [Wishes(seed=seed)] * len(batch))
-            for pair, reply in zip(batch, replies, strict=True):
-                row = {name: pair[name] for name in ("conversation_id", "turn", "context")} | {
-                    "reply": reply.text,
-                    "reference": pair["reply"],
-                    "attributes": reply.attributes,
-                    "exemplars": [{name: exemplar[name] for name in CITED} for exemplar in reply.exemplars],
-                    "crisis": reply.crisis,
-                }
-                stream.write(f"{json.dumps(row, ensure_ascii=False)}\n".encode())
+            stream.write(b"".join(map(line_of, batch, replies)))
+
+
+def line_of(pair: Pair, reply: Reply) -> bytes:
+    row = {name: pair[name] for name in ("conversation_id", "turn", "context")} | {
+        "reply": reply.text,
+        "reference": pair["reply"],
+        "attributes": reply.attributes,
+        "exemplars": [{name: exemplar[name] for name in CITED} for exemplar in reply.exemplars],
+        "crisis": reply.crisis,
+    }
+    return f"{json.dumps(row, ensure_ascii=False)}\n".encode()

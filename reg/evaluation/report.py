@@ -45,7 +45,7 @@ def write_report(run: Run, history: dict[str, list[dict[str, Any]]], valid: pa.T
         exemplars=len(exemplars),
         shards=len(used.shards),
         valid_pairs=len(valid),
-        curves=[_curve(title, history[stage], name, flat) for (stage, name), title in _CURVES.items() if history],
+        curves=[_curve(title, history[stage], name, flat) for (stage, name), title in _curves(history).items()],
         shares={
             name: {level: exemplars[name].to_pylist().count(level) / len(exemplars) for level in LEVELS}
             for name in ATTRIBUTES
@@ -54,6 +54,12 @@ def write_report(run: Run, history: dict[str, list[dict[str, Any]]], valid: pa.T
         samples=list(zip(prompts, replies, strict=True)),
     )
     (run.folder / "report.html").write_bytes(page.encode())
+
+
+def _curves(history: dict[str, list[dict[str, Any]]]) -> dict[tuple[str, str], str]:
+    if history and "kl" not in history["joint"][0]["train"]:
+        return {("g1", "loss"): "G1: cross-entropy", ("joint", "loss"): "G2: cross-entropy"}
+    return _CURVES if history else {}
 
 
 def _curve(title: str, history: list[dict[str, Any]], name: str, flat_entropy: float) -> Markup:

@@ -7,25 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from reg.attributes.emotions import polarity
 from reg.attributes.levels import ATTRIBUTES, one_hot, to_codes
 from reg.corpus.pairs import Pair
 from reg.retrieval.index import Excluded, Index, Shard, to_matrix
 from reg.retrieval.scoring import REQUEST_WEIGHT
 from reg.run import Run
 
-# EmpatheticDialogues' labels. Anticipating, nostalgic, sentimental and surprised are of neither polarity.
-_POSITIVE = "caring confident content excited faithful grateful hopeful impressed joyful prepared proud trusting"
-_NEGATIVE = (
-    "afraid angry annoyed anxious apprehensive ashamed devastated disappointed disgusted embarrassed furious guilty "
-    "jealous lonely sad terrified"
-)
-POLARITY = dict.fromkeys(_POSITIVE.split(), 1) | dict.fromkeys(_NEGATIVE.split(), -1)
-
 
 def emotion_measures(asked: Sequence[str | None], found: Sequence[str | None]) -> dict[str, float | None]:
     """Over the turns where both conversations have a label; None if there are none, or none of known polarity."""
     both = [(a, f) for a, f in zip(asked, found, strict=True) if a and f]
-    products = [POLARITY.get(a, 0) * POLARITY.get(f, 0) for a, f in both]
+    products = [polarity(a) * polarity(f) for a, f in both]
     return {
         "emotion_match": 100 * fmean(a == f for a, f in both) if both else None,
         "tone_clash": 100 * fmean(product < 0 for product in products) if any(products) else None,

@@ -5,9 +5,15 @@ from typing import Any
 from tabulate import tabulate
 
 TITLES = {
-    "replies": "Replies (planned: nothing known of the true reply; steered: its four levels requested)",
+    "replies": "Replies (planned: nothing known of the true reply; steered: its levels requested, and no reranking)",
+    "levels": "Replies with the true reply's level, in percent",
     "obedience": "Requested levels found in the reply, in percent",
     "retrieval": "The top exemplar, in percent but for topic similarity",
+}
+_NOTES = {
+    "crisis": "were answered by the crisis screen",
+    "unanswered_pairs": "more have no reply, and are left out",
+    "unmatched_replies": "replies are to other turns, and are left out",
 }
 _NAMES = {
     "bleu": "BLEU",
@@ -19,6 +25,14 @@ _NAMES = {
 }
 
 
+def summary(results: dict[str, Any]) -> str:
+    notes = [
+        f"{results['pairs']:,} pairs",
+        *(f"{results[key]:,} {note}" for key, note in _NOTES.items() if results.get(key)),
+    ]
+    return "\n\n".join(["; ".join(notes), *(f"{title}\n{table}" for title, table in tables(results, "simple").items())])
+
+
 def tables(results: dict[str, Any], style: str) -> dict[str, str]:
     """Each table by its title, in one of tabulate's styles."""
     rendered = {}
@@ -26,10 +40,12 @@ def tables(results: dict[str, Any], style: str) -> dict[str, str]:
         if not (rows := results.get(section)):
             continue
         columns = list(next(iter(rows.values())))
-        cells = [[_name(label), *(row.get(column) for column in columns)] for label, row in rows.items()]
-        rendered[title] = tabulate(cells, ["", *map(_name, columns)], style, floatfmt=".2f", missingval="-")
+        cells = [[heading(label), *(row.get(column) for column in columns)] for label, row in rows.items()]
+        rendered["Replies" if section == "replies" and "given" in rows else title] = tabulate(
+            cells, ["", *map(heading, columns)], style, floatfmt=".2f", missingval="-"
+        )
     return rendered
 
 
-def _name(key: str) -> str:
+def heading(key: str) -> str:
     return _NAMES.get(key, key.replace("_", " "))

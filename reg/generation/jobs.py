@@ -20,6 +20,8 @@ class Draft:
     exemplars: list[dict[str, Any]]
     degraded: bool
     """A part of the index did not answer."""
+    neighbours: tuple[str, ...] = ()
+    """The replies of more exemplars than the generator reads, for reranking."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Wishes:
     stop: tuple[str, ...] = ()
     instructions: tuple[str, ...] = ()
     """System messages, which only an LLM can follow."""
+    rerank: bool = True
+    """False writes one candidate, whatever the config says."""
 
 
 @dataclass(frozen=True)

@@ -3,29 +3,43 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 
 from reg.attributes.levels import ATTRIBUTES, to_codes
+from reg.attributes.sentiment import valence, works_against
 from reg.config import MAX_TOKENS, Config, Decoding
-from reg.generation.engines import CTranslate2Engine, Engine, Tokens, TorchEngine
+from reg.generation.engines import CTranslate2Engine, Engine, Tokens
 from reg.generation.generator import load_prompts
 from reg.generation.jobs import Draft, Job, Written
 from reg.generation.prompt import ChatPrompts
+from reg.generation.reranking import Reranker
+from reg.generation.torch_engine import TorchEngine, seeded
 from reg.pretrained import uses_bf16
+from reg.retrieval.encoder import Encoder
 from reg.storage import Location
 
 
+class _Manner(NamedTuple):
+    """What jobs must have in common to share a batch."""
+
+    decoding: Decoding
+    sentiment: str | None
+    seed: int | None
+
+
 class LocalWriter:
-    def __init__(self, run: Location, config: Config, device: str) -> None:
+    def __init__(self, run: Location, config: Config, device: str, encoder: Encoder, in_bulk: bool) -> None:
         self._run, self._config, self._device = run, config, device
-        self._aside = ThreadPoolExecutor(1)
+        self._aside, self._reranker = ThreadPoolExecutor(1), Reranker(config.rerank, encoder, run / "tagger")
         self.prompts = load_prompts(run / "generator", config.prompt)
         self.engine: Engine = (
             self._torch
             if config.decoding.engine == "torch"
-            else CTranslate2Engine(run / "ctranslate2", self.prompts, device)
+            else CTranslate2Engine(run / "ctranslate2", self.prompts, device, in_bulk)
         )
 
     @cached_property
@@ -34,65 +48,80 @@ class LocalWriter:
         dtype = torch.bfloat16 if is_large and uses_bf16(torch.device("cuda"), "auto") else torch.float32
         return TorchEngine(self._run / "generator", self.prompts, self._device, dtype)
 
+    @cached_property
+    def _valences(self) -> dict[int, float]:
+        """Of the tokens that are words with one."""
+        return {token: value for token, word in self.prompts.words().items() if (value := valence(word))}
+
     def source(self, draft: Draft) -> Tokens:
         shown = [exemplar["reply"] for exemplar in draft.exemplars[: self._config.prompt.exemplars]]
         requested = [name in draft.requested for name in ATTRIBUTES]
         return self.prompts.source(draft.dialogue, to_codes([draft.attributes])[0], requested, shown)
 
     def start(self, jobs: Sequence[Job]) -> None:
-        """Jobs that sample alike share a batch. Each finishes as its reply does, not as the batch does."""
-        groups: dict[tuple[float, float], list[Job]] = defaultdict(list)
-        seeded: list[Job] = []
+        """Jobs of one manner share a batch. With one candidate, each finishes as its reply does, not with the batch."""
+        groups: dict[_Manner, list[Job]] = defaultdict(list)
         for job in (job for job in jobs if not job.future.done()):
-            temperature, top_p = self._sampling(job)
-            (seeded if temperature and job.wishes.seed is not None else groups[temperature, top_p]).append(job)
-        for job in seeded:
+            if (manner := self._manner(job)).seed is None:
+                groups[manner].append(job)
+                continue
             # These go one at a time on torch, and would hold up every batch behind them. But if torch decodes
             # everything, they must take turns with the rest, which shares its random state.
-            work = partial(self._write, [job], [self.source(job.draft)])
+            work = partial(self._write, manner, [job], [self.source(job.draft)])
             if self._config.decoding.engine == "torch":
                 work()
             else:
                 self._aside.submit(work)
-        for group in groups.values():
-            self._write(group, [self.source(job.draft) for job in group])
+        for manner, group in groups.items():
+            self._write(manner, group, [self.source(job.draft) for job in group])
 
-    def _write(self, jobs: list[Job], sources: list[Tokens]) -> None:
+    def _manner(self, job: Job) -> _Manner:
+        own, wishes, draft = self._config.decoding, job.wishes, job.draft
+        temperature = own.temperature if wishes.temperature is None else wishes.temperature
+        top_p = own.top_p if wishes.top_p is None else wishes.top_p
+        # Below this, dividing logits by the temperature overflows, and sampling is greedy anyway.
+        samples = temperature > 1e-3 and top_p > 0
+        changes = {"temperature": temperature, "top_p": top_p} if samples else {"temperature": 0, "top_p": 1}
+        if not wishes.rerank:
+            changes["candidates"] = 1
+        if draft.requested and own.requested_min_tokens is not None:
+            changes["min_tokens"] = min(own.requested_min_tokens, own.min_tokens)
+        sentiment = draft.attributes["sentiment"] if own.guard_sentiment and "sentiment" in draft.requested else None
+        return _Manner(own.model_copy(update=changes), sentiment, wishes.seed if samples else None)
+
+    def _write(self, manner: _Manner, jobs: list[Job], sources: list[Tokens]) -> None:
         try:
             if not all(job.future.done() for job in jobs):
-                self._decode(jobs, sources)
+                with nullcontext() if manner.seed is None else seeded(manner.seed, sources[0]):
+                    self._decode(manner, jobs, sources)
         except Exception as error:
             for job in jobs:
                 job.fail(error)
 
-    def _decode(self, jobs: list[Job], sources: list[Tokens]) -> None:
-        limits = [min(job.wishes.max_tokens or self._config.decoding.max_tokens, MAX_TOKENS) for job in jobs]
-        temperature, top_p = self._sampling(jobs[0])
-        decoding: Decoding = self._config.decoding.model_copy(
-            update={
-                "temperature": temperature,
-                "top_p": top_p,
-                "max_tokens": max(*limits, self._config.decoding.min_tokens),
-            }
-        )
+    def _decode(self, manner: _Manner, jobs: list[Job], sources: list[Tokens]) -> None:
+        limits = [min(job.wishes.max_tokens or manner.decoding.max_tokens, MAX_TOKENS) for job in jobs]
+        decoding = manner.decoding.model_copy(update={"max_tokens": max(*limits, manner.decoding.min_tokens)})
+        engine = self.engine if manner.seed is None else self._torch
+        avoid = [t for t, v in self._valences.items() if works_against(v, manner.sentiment)] if manner.sentiment else []
+
+        def finish(row: int, tokens: Tokens) -> None:
+            full, tokens = len(tokens) >= limits[row], tokens[: limits[row]]
+            text = self.prompts.text(tokens)
+            jobs[row].finish(Written(text, "length" if full else "stop", len(sources[row]), len(tokens)))
 
         def watch(row: int, tokens: Tokens, ended: bool) -> bool:
             job, full = jobs[row], len(tokens) >= limits[row]
             if job.future.done():
                 return True
             if ended or full or ((job.listener or job.wishes.stop) and job.hear(self.prompts.text(tokens))):
-                text = self.prompts.text(tokens)
-                job.finish(Written(text, "length" if full else "stop", len(sources[row]), len(tokens)))
+                finish(row, tokens)
             return job.future.done()
 
-        if temperature and jobs[0].wishes.seed is not None:
-            self._torch.sample(sources[0], decoding, jobs[0].wishes.seed, watch)
-        else:
-            self.engine.generate(sources, decoding, watch)
-
-    def _sampling(self, job: Job) -> tuple[float, float]:
-        own, wishes = self._config.decoding, job.wishes
-        temperature = own.temperature if wishes.temperature is None else wishes.temperature
-        top_p = own.top_p if wishes.top_p is None else wishes.top_p
-        # Below this, dividing logits by the temperature overflows, and sampling is greedy anyway.
-        return (temperature, top_p) if temperature > 1e-3 and top_p else (0, 1)
+        if decoding.candidates == 1:
+            engine.generate(sources, decoding, watch, avoid)
+            return
+        for row, candidates in enumerate(engine.propose(sources, decoding, avoid)):
+            # One that reaches the limit stops in mid-sentence, so it is chosen only if all do.
+            whole = [tokens for tokens in candidates if len(tokens) < limits[row]] or candidates
+            texts = [self.prompts.text(tokens[: limits[row]]) for tokens in whole]
+            finish(row, whole[self._reranker.best(jobs[row].draft, texts)])

@@ -5,6 +5,7 @@ model. A chat model gets the levels and exemplars in words, as a system message 
 """
 
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from reg.corpus.pairs import Dialogue
 
 VERSION = 1
 _CHARACTERS_PER_TOKEN = 16
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+_WORD_STARTS = ("▁", "Ġ")
 _STRAIGHT = str.maketrans("’‘“”", "''\"\"")
 
 
@@ -60,6 +63,14 @@ class PromptBuilder(ABC):
     def text(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
+    def words(self) -> dict[int, str]:
+        """The tokens that begin a word. A piece such as the "ill" of "grill" is not among them."""
+        vocabulary = self.tokenizer.get_vocab()
+        return {token: piece[1:] for piece, token in vocabulary.items() if piece.startswith(_WORD_STARTS)}
+
+    def _shown(self, levels: Iterable[int], requested: Iterable[bool]) -> list[tuple[str, int, bool]]:
+        return list(zip(ATTRIBUTES, levels, requested, strict=True)) if self.limits.levels else []
+
     def _history(self, dialogue: Dialogue) -> list[tuple[str, list[int]]]:
         """The roles and tokens of as much of the dialogue's end as fits."""
         messages, room = list[tuple[str, list[int]]](), self.limits.context_tokens - 1
@@ -87,7 +98,7 @@ class TokenPrompts(PromptBuilder):
     ) -> list[int]:
         tokens = [
             self._id[level_token(name, LEVELS[level], bool(asked))]
-            for name, level, asked in zip(ATTRIBUTES, levels, requested, strict=True)
+            for name, level, asked in self._shown(levels, requested)
         ]
         for exemplar in exemplars:
             tokens += [self._id["<exemplar>"], *self._start(exemplar, self.limits.exemplar_tokens)]
@@ -96,8 +107,19 @@ class TokenPrompts(PromptBuilder):
         return [*tokens, self.tokenizer.eos_token_id]
 
     def _encode(self, text: str) -> list[int]:
-        tokens = self.tokenizer.encode(text.translate(_STRAIGHT), add_special_tokens=False, split_special_tokens=True)
+        tokens = self._tokens(_NOT_ASCII.sub(lambda found: self._legible(found[0]), text.translate(_STRAIGHT)))
         return [self.tokenizer.unk_token_id if token in self._reserved else token for token in tokens]
+
+    def _tokens(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
+
+    def _legible(self, character: str) -> str:
+        """T5 knows no emoji and few accents. An emoji becomes its name, and a letter loses its accent."""
+        if self.tokenizer.unk_token_id not in self._tokens(character):
+            return character
+        if unicodedata.category(character) == "So":
+            return f" ({unicodedata.name(character).lower()}) "
+        return "".join(part for part in unicodedata.normalize("NFD", character) if unicodedata.category(part) != "Mn")
 
 
 class ChatPrompts(PromptBuilder):
@@ -113,7 +135,7 @@ class ChatPrompts(PromptBuilder):
     def source(
         self, dialogue: Dialogue, levels: Iterable[int], requested: Iterable[bool], exemplars: Sequence[str] = ()
     ) -> list[int]:
-        cases = list(zip(ATTRIBUTES, levels, requested, strict=True))
+        cases = self._shown(levels, requested)
         lines = []
         for label, is_order in (("Required", True), ("Likely", False)):
             if own := [

@@ -82,6 +82,9 @@ class Encoder(nn.Module):
                 vectors[rows] = self([tokens[row] for row in rows]).float().cpu().numpy()
         return vectors
 
+    def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
+        return self.embed([[{"role": "assistant", "content": text}] for text in texts])
+
     def query(self, vectors: Tensor, steering: Tensor) -> Tensor:
         """What is matched against the index: [rows, width + 12 + emotions], laid out as `keys` are."""
         with torch.autocast(vectors.device.type, enabled=False):

@@ -4,7 +4,10 @@ cosine of the two contexts
 + the encoder's learned preference for the exemplar's levels
 − level_weight for each level that differs from the plan
 + feeling_weight × the chance that both contexts show the same emotion
+− clash_weight × the chance that they show emotions of opposite polarity
 """
+
+import zlib
 
 import numpy as np
 import pyarrow as pa
@@ -34,10 +37,14 @@ def indexed(pairs: pa.Table, planner: Planner) -> tuple[pa.Table, np.ndarray]:
 def steering(plan: Plan, config: Retriever, *, strict: bool) -> np.ndarray:
     """The part of a query that the plan decides. Training is not `strict`: its scores must stay comparable."""
     weights = np.where(plan.requested & strict, REQUEST_WEIGHT, config.level_weight).repeat(len(LEVELS), axis=1)
-    return np.hstack([weights * (one_hot(plan.levels) - 1), config.feeling_weight * plan.feeling]).astype(np.float32)
+    feeling = config.feeling_weight * plan.feeling - config.clash_weight * plan.clash
+    return np.hstack([weights * (one_hot(plan.levels) - 1), feeling]).astype(np.float32)
 
 
 @torch.no_grad()
-def queries(encoder: Encoder, vectors: np.ndarray, steer: np.ndarray) -> np.ndarray:
+def queries(encoder: Encoder, vectors: np.ndarray, steer: np.ndarray, config: Retriever) -> np.ndarray:
+    if config.random:
+        noise = [np.random.default_rng(zlib.crc32(row.tobytes())).normal(size=len(row)) for row in vectors]
+        vectors = (noise / np.linalg.norm(noise, axis=1, keepdims=True)).astype(np.float32)
     device = encoder.model.device
     return encoder.query(torch.tensor(vectors, device=device), torch.tensor(steer, device=device)).cpu().numpy()

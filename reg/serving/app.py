@@ -9,7 +9,7 @@ from ray import serve
 from reg.cluster.connection import WORKER_ENVIRONMENT
 from reg.configuring import flatten
 from reg.errors import InputError
-from reg.generation.llm import Endpoint
+from reg.generation.endpoint import Endpoint
 from reg.run import Run
 from reg.serving.generation import Generation
 from reg.serving.ingress import Ingress

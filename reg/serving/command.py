@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from reg.cluster.session import connect
 from reg.errors import InputError, JobError
-from reg.generation import llm
+from reg.generation import endpoint
 from reg.progress import say
 from reg.run import MANIFEST
 from reg.serving.settings import KEY, Settings, is_loopback
@@ -30,8 +30,8 @@ def run(settings: Settings, host: str, port: int, address: str | None) -> None:
 
         from reg.serving.app import NAME, application
 
-        if not cluster.private and settings.llm and os.environ.get(llm.KEY):
-            say(f"{llm.KEY} is not sent to the cluster: set it in the environment of its nodes")
+        if not cluster.private and settings.llm and os.environ.get(endpoint.KEY):
+            say(f"{endpoint.KEY} is not sent to the cluster: set it in the environment of its nodes")
         if not cluster.private and NAME in serve.status().applications:
             raise InputError(f"this cluster has an application named {NAME}; remove it, or use `serve deploy`")
         app = application(settings, sum(node.cores for node in cluster.nodes()))

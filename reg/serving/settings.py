@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from reg.config import Config
-from reg.generation.llm import Endpoint
+from reg.generation.endpoint import Endpoint
 from reg.run import Run
 
 KEY = "REG_API_KEY"

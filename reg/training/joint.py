@@ -25,12 +25,13 @@ def distillation_loss(teacher: Tensor, scores: Tensor, teacher_temperature: floa
 class Joint(Objective):
     """Candidates' keys come from the last index, so gradients reach the encoder through the query alone."""
 
-    def __init__(self, folder: Location, config: config.Joint) -> None:
+    def __init__(self, folder: Location, config: config.Joint, prefers_levels: bool = True) -> None:
         super().__init__()
         self.g2, self.encoder, self.config = Likelihood(folder, config), Encoder.load(folder / "retriever"), config
         for name, parameter in self.encoder.model.named_parameters():
             # The pooler is unused, which DDP does not forgive.
             parameter.requires_grad_(not name.startswith(("embeddings.", "pooler.")))
+        self.encoder.preference.requires_grad_(prefers_levels)
 
     def forward(self, batch: Batch, mine: slice) -> dict[str, Tensor]:
         rows, device = batch[mine], self.encoder.model.device

@@ -18,6 +18,8 @@ class Likelihood(Objective):
         self.generator, self.config = Generator.load(folder / "generator", dtype="auto"), config
         if config.lora_rank:
             self.generator.add_adapters(config.lora_rank)
+        for layer in self.layers()[:-1][: config.frozen_layers]:
+            layer.requires_grad_(False)
         for matrix in (self.generator.model.get_input_embeddings(), self.generator.model.get_output_embeddings()):
             matrix.weight.requires_grad_(config.train_embeddings)
 

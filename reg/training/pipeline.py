@@ -3,9 +3,10 @@
 import math
 import tempfile
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 from reg.attributes.model import NAMES, Model
 from reg.attributes.tagging import tag_parts
@@ -33,7 +34,7 @@ from reg.training.loop import History, Schedule
 from reg.training.objective import Objective
 from reg.training.publish import publish
 from reg.training.refresh import refresh
-from reg.training.stream import Stream
+from reg.training.stream import BalancedStream, Stream
 from reg.training.workspace import Workspace
 
 
@@ -49,11 +50,7 @@ def train(config: Config, out: str, address: str | None = None) -> Run:
 
     with space.held() as claim, connect(address, config.workers, config.wait_seconds) as cluster:
         cluster.require_shared(claim.file, f"--out {out}")
-        pipeline = Pipeline(config, space, claim, cluster)
-        pipeline.index()
-        pipeline.publish(
-            {"g1": pipeline.train_g1(), "joint": pipeline.train_jointly()} if config.task == "replies" else {}
-        )
+        Pipeline(config, space, claim, cluster).complete()
     return Run.open(space.run)
 
 
@@ -84,6 +81,8 @@ class Pipeline:
     def __init__(self, config: Config, space: Workspace, claim: Claim, cluster: Cluster) -> None:
         """All that can be refused is tried before the folder is bound to this job."""
         self.config, self.space, self.claim, self.cluster = config, space, claim, cluster
+        self.trunk = self
+        """The pipeline that does the stages which several can share."""
         self.hire = hiring(config, cluster)
         if not cluster.private:
             self.hire()
@@ -96,39 +95,57 @@ class Pipeline:
         self.terms = self.data.terms | space.once("start", partial(self._start, models))
 
         self.g1_steps, self.joint_steps = self._steps(config.g1), self._steps(config.joint)
-        self.rounds = min(config.joint.rounds, self.joint_steps)
         self.sizes = [one.pairs for one in (*self.data.train, self.data.valid)]
+
+    def branch(self, config: Config, space: Workspace, claim: Claim) -> Self:
+        """For a variant with the same data, models and steps. It shares the tags, the first index and, mostly, G1."""
+        other = copy(self)
+        other.config, other.space, other.claim = config, space, claim
+        other.run_id = space.begin(config, self.data.fingerprint)
+        return other
+
+    def complete(self) -> None:
+        self.trunk.index()
+        if self.config.task == "retriever":
+            return self._publish({}, self.space / "refresh-0")
+        owner = self.trunk if self.config.prompt.levels == self.trunk.config.prompt.levels else self
+        g1 = owner._once("g1", owner._g1)
+        joint, snapshot = self._train_jointly(owner.space / "g1/trained")
+        self._publish({"g1": g1, "joint": joint}, snapshot)
 
     def index(self) -> None:
         self._once("tag", self._tag)
-        self._once("refresh-0", partial(self._refresh, 0))
+        self._once("refresh-0", partial(self._refresh, self.space / "tagged", self.space / "refresh-0"))
 
-    def train_g1(self) -> History:
-        return self._once("g1", self._g1)
-
-    def train_jointly(self) -> History:
-        bounds = [self.joint_steps * number // self.rounds for number in range(self.rounds + 1)]
+    def _train_jointly(self, g1: Location) -> tuple[History, Location]:
+        """Also gives the last snapshot of the retriever, the planner and the index."""
+        self._once("joint-start", partial(self._start_jointly, g1))
+        snapshot, distils = self.trunk.space / "refresh-0", self.config.joint.teacher != "none"
+        rounds = min(self.config.joint.rounds, self.joint_steps) if distils else 1
+        bounds = [self.joint_steps * number // rounds for number in range(rounds + 1)]
         for number, (first, stop) in enumerate(pairwise(bounds)):
-            history = self._once(f"joint-{number}", partial(self._joint_round, number, range(first, stop)))
-            self._once(f"refresh-{number + 1}", partial(self._refresh, number + 1))
-            (self.space / f"refresh-{number}").delete()
-        return history
+            label, newer = f"round {number + 1}/{rounds}", self.space / f"refresh-{number + 1}"
+            history = self._once(f"joint-{number}", partial(self._joint_round, label, range(first, stop), g1, snapshot))
+            if distils:
+                self._once(newer.name, partial(self._refresh_trained, snapshot, newer))
+                (self.space / f"refresh-{number}").delete()
+                snapshot = newer
+        return history, snapshot
 
-    def publish(self, history: dict[str, History]) -> None:
+    def _publish(self, history: dict[str, History], last: Location) -> None:
         say("Writing the run and its report")
-        last = self.space / f"refresh-{self.rounds if history else 0}"
         parts = {
             "retriever": last / "retriever",
             "planner": last / "planner",
             "index/1": last / "index",
             "topic-encoder": self.space / "joint/start/retriever" if history else last / "retriever",
-            "tagger": self.space / "tagger",
+            "tagger": self.trunk.space / "tagger",
         } | ({"generator": self.space / "joint/trained/generator"} if history else {})
         facts = self.data.removed | {
             "run_id": self.run_id,
             "config": self.config,
             "data_fingerprint": self.data.fingerprint,
-            "taggers": self.space.result("tag"),
+            "taggers": self.trunk.space.result("tag"),
             "terms": self.terms | {"tagger": self.tagger.card["terms"]},
         }
         work = partial(publish, self.space.run, parts, facts, history, self.data.valid.file, self.claim)
@@ -163,45 +180,67 @@ class Pipeline:
         tag_parts(self.tagger, self.space / "tagger", pairs, tagged, self.sizes, self.cluster, keep_others, on_gpus)
         return sorted({name if name and keep_others else self.tagger.name for name in self.data.taggers})
 
-    def _refresh(self, number: int) -> None:
-        source = self.space / (f"refresh-{number - 1}/pairs" if number else "tagged")
-        refresh(self.config, source, self.space / f"refresh-{number}", self.sizes, self.cluster, self.hire)
+    def _refresh(self, pairs: Location, snapshot: Location) -> None:
+        refresh(self.config, pairs, snapshot, self.sizes, self.cluster, self.hire)
+
+    def _refresh_trained(self, older: Location, newer: Location) -> None:
+        (self.space / "joint/trained/retriever").copy_to(newer / "retriever")
+        self._refresh(older / "pairs", newer)
 
     def g1_task(self) -> Task:
-        g1, snapshot, stage = self.space / "g1", self.space / "refresh-0", self.config.g1
+        g1, snapshot, stage = self.space / "g1", self.trunk.space / "refresh-0", self.config.g1
         batches = Round(g1 / "batches-0", range(self.g1_steps), stage.batch_size)
         examples = partial(PlainExamples, self.config, snapshot / "planner", g1 / "start/generator")
-        self._write("Preparing G1", batches, examples, snapshot, 0, self.hire())
+        self._write("Preparing G1", stage, batches, examples, snapshot, 0, self.hire())
         return self._task("g1", partial(Likelihood, config=stage), batches, self.g1_steps)
 
     def _g1(self) -> History:
+        self._borrow("g1/start")
         task = self.g1_task()
         trained = train_round("Training G1", task, self.cluster, self.hire)
         self.cluster.call(partial(convert, trained / "generator", trained / "ctranslate2"), Crew(1, threads=1))
-        if not self.config.joint.model:
-            (trained / "generator").copy_to(self.space / "joint/start/generator")
-        (self.space / "refresh-0/retriever").copy_to(self.space / "joint/start/retriever")
         return task.checkpoints.history()
 
-    def _joint_round(self, number: int, steps: range) -> History:
-        joint, snapshot, stage = self.space / "joint", self.space / f"refresh-{number}", self.config.joint
-        batches, count = Round(joint / f"batches-{steps.start}", steps, stage.batch_size), f"{number + 1}/{self.rounds}"
+    def _start_jointly(self, g1: Location) -> None:
+        if self.config.joint.model:
+            self._borrow("joint/start/generator")
+        else:
+            (g1 / "generator").copy_to(self.space / "joint/start/generator")
+        (self.trunk.space / "refresh-0/retriever").copy_to(self.space / "joint/start/retriever")
+
+    def _borrow(self, name: str) -> None:
+        if self.trunk is not self:
+            (self.trunk.space / name).copy_to(self.space / name)
+
+    def _joint_round(self, label: str, steps: range, g1: Location, snapshot: Location) -> History:
+        joint, stage = self.space / "joint", self.config.joint
+        batches = Round(joint / f"batches-{steps.start}", steps, stage.batch_size)
         # The stream goes on where G1 stopped: its scores as a teacher mean most on pairs that it has not seen.
         offset, crew = self.g1_steps * self.config.g1.batch_size, self.hire()
         if not batches.is_written:
             with hosted([partial(load_shard, folder) for folder in (snapshot / "index").children()]) as shards:
-                models = (self.space / "g1/trained", joint / "start/generator", crew.device)
+                models = (g1, joint / "start/generator", crew.device)
                 examples = partial(RetrievalExamples, self.config, snapshot, shards, *models)
-                self._write(f"Teacher, round {count}", batches, examples, snapshot, offset, crew)
-        task = self._task("joint", partial(Joint, config=stage), batches, self.joint_steps)
-        trained = train_round(f"Joint, round {count}", task, self.cluster, self.hire)
-        (trained / "retriever").copy_to(self.space / f"refresh-{number + 1}/retriever")
+                self._write(f"Teacher, {label}", stage, batches, examples, snapshot, offset, crew)
+        objective: Callable[[Location], Objective] = partial(Likelihood, config=stage)
+        if stage.teacher != "none":
+            objective = partial(Joint, config=stage, prefers_levels=self.config.prompt.levels)
+        task = self._task("joint", objective, batches, self.joint_steps)
+        train_round(f"Joint, {label}", task, self.cluster, self.hire)
         return task.checkpoints.history()
 
     def _write(
-        self, label: str, batches: Round, examples: Callable[[], Builder], snapshot: Location, offset: int, crew: Crew
+        self,
+        label: str,
+        stage: Stage,
+        batches: Round,
+        examples: Callable[[], Builder],
+        snapshot: Location,
+        offset: int,
+        crew: Crew,
     ) -> None:
-        stream = Stream(snapshot / "pairs", self.sizes[:-1], self.config.seed)
+        pairs = (snapshot / "pairs", self.sizes[:-1], self.config.seed)
+        stream = BalancedStream(*pairs, stage.planned_share, stage.balance) if stage.balance else Stream(*pairs)
         batches.write(label, examples, stream, offset, part(snapshot / "pairs", len(self.sizes) - 1), crew)
 
     def _task(self, name: str, objective: Callable[[Location], Objective], batches: Round, total: int) -> Task:

@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from reg.attributes.levels import ATTRIBUTES, to_codes
 from reg.parts import part
 from reg.storage import Location
 
 STRIP_PAIRS = 64
 """Parts are stored in row groups of this size, so that a strip can be read alone."""
+_POOL = 3
 
 
 @dataclass(frozen=True)
@@ -43,3 +45,19 @@ class Stream:
     def _strip(self, number: int, group: int) -> pa.Table:
         with part(self.folder, number).open() as file:
             return pq.ParquetFile(file, pre_buffer=True).read_row_group(int(group))
+
+
+@dataclass(frozen=True)
+class BalancedStream(Stream):
+    """Passes over some pairs. What it gives starts with pairs as they come, and ends with ones of rarer levels."""
+
+    plain_share: float
+    balance: float
+
+    def take(self, start: int, count: int) -> pa.Table:
+        pool, plain = super().take(_POOL * start, _POOL * count), round(self.plain_share * count)
+        levels = to_codes(pool.select(list(ATTRIBUTES)).to_pylist())[plain:]
+        weights = np.prod([np.bincount(column)[column] ** -float(self.balance) for column in levels.T], axis=0)
+        random = np.random.default_rng([self.seed, 2, start])
+        rare = random.choice(len(levels), count - plain, replace=False, p=weights / weights.sum())
+        return pool.take(np.r_[:plain, plain + rare])

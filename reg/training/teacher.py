@@ -2,18 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu import BLEU
 
-from reg.attributes.levels import ATTRIBUTES
+from reg.attributes.levels import ATTRIBUTES, to_codes
 from reg.config import Decoding
 from reg.corpus.pairs import Pair
 from reg.generation.engines import Engine
 from reg.generation.prompt import PromptBuilder
 
+Exemplars = Sequence[Sequence[Mapping[str, Any]]]
 _DECODING = Decoding(min_tokens=1, max_tokens=24, no_repeat_tokens=3)
 _BLEU = BLEU(lowercase=True, effective_order=True)
 _ROUGE = RougeScorer(["rougeL"])
@@ -31,14 +33,20 @@ def standardise(scores: np.ndarray) -> np.ndarray:
     return (scores - scores.mean(axis=1, keepdims=True)) / (scores.std(axis=1, keepdims=True) + 1e-3)
 
 
+def by_own_words(pairs: Sequence[Pair], candidates: Exemplars) -> np.ndarray:
+    """A teacher that needs no G1, and no attributes."""
+    cases = zip(pairs, candidates, strict=True)
+    return standardise(np.array([[token_match(one["reply"], pair["reply"]) for one in own] for pair, own in cases]))
+
+
 class Teacher:
     def __init__(self, engine: Engine, prompts: PromptBuilder, kind: str) -> None:
         self._engine, self._prompts, self._kind = engine, prompts, kind
 
-    def score(self, pairs: Sequence[Pair], levels: np.ndarray) -> np.ndarray:
-        """Candidates' levels [pairs, candidates, 4] to their scores [pairs, candidates]."""
+    def __call__(self, pairs: Sequence[Pair], candidates: Exemplars) -> np.ndarray:
+        """[pairs, candidates]."""
         # G1 sees a candidate's levels alone, so candidates with equal levels share one pass.
-        cases = [[(number, tuple(candidate)) for candidate in row] for number, row in enumerate(levels.tolist())]
+        cases = [[(number, tuple(codes)) for codes in to_codes(own).tolist()] for number, own in enumerate(candidates)]
         distinct = sorted({case for row in cases for case in row})
         orders = [True] * len(ATTRIBUTES)
         sources = [self._prompts.source(pairs[number]["context"], codes, orders) for number, codes in distinct]

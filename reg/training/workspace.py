@@ -20,14 +20,14 @@ FORMAT = 2
 
 # These change neither the batches nor, but for rounding, the result. Data is compared by content.
 _FREE_KEYS = re.compile(
-    r"workers|threads|device|precision|wait_seconds|checkpoint_steps|(crisis|llm|serve)\..*"
+    r"workers|threads|device|precision|wait_seconds|checkpoint_steps|(decoding|rerank|crisis|llm|serve)\..*"
     rf"|data\.(train|valid|columns|roles|exclude)|(g1|joint)\.({'|'.join(Memory.model_fields)})"
 )
 
 
 class Workspace:
-    def __init__(self, out: str) -> None:
-        self.run = Location.of(out)
+    def __init__(self, out: str | Location) -> None:
+        self.run = out if isinstance(out, Location) else Location.of(out)
         self.work, self.board = self.run / WORK, self.run / "tensorboard"
         self._job, self.read = self.work / "job.json", self.work / "read"
 
@@ -63,7 +63,7 @@ class Workspace:
             raise InputError(f"{self.run}: holds a run on other data (data.train, data.valid); choose another --out")
 
     @contextmanager
-    def held(self) -> Iterator[Claim]:
+    def held(self, tidy: bool = True) -> Iterator[Claim]:
         """For one job at a time. One that is refused before it has begun leaves nothing."""
         is_new = not self.run.exists()
         try:
@@ -78,7 +78,8 @@ class Workspace:
                     if "config" not in self._job.read_json():
                         self.work.delete()
                     raise
-                self.tidy()
+                if tidy:
+                    self.tidy()
         finally:
             if is_new and not self.run.children(hidden=True):
                 self.run.delete()

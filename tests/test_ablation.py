@@ -1,0 +1,77 @@
+"""`reg ablate`. Two variants are trained here; the others differ by settings that are tested alone."""
+
+import json
+
+import numpy as np
+import pytest
+from sacrebleu import BLEU
+from safetensors.torch import load_file
+from support import RELEASED, command, dialogue, read_lines
+
+from reg.ablation.measures import MEASURES, bleu_counts, compared
+from reg.ablation.variants import variants_of
+from reg.bot import Bot, Replier
+from reg.cli import main
+from reg.configuring import load_config
+from reg.run import Run
+
+SHORT = ["g1.max_examples=7", "joint.max_examples=7", "joint.model=null", "retriever.shards=1"]
+
+
+def test_variants_share_g1_take_equal_steps_and_are_not_trained_twice(tiny, tmp_path, capsys):
+    out = tmp_path / "study"
+    arguments = ["ablate", str(tiny / "config.yaml"), "--out", str(out), "--only", "no-retrieval", *SHORT]
+    process = command(*arguments)
+    assert process.returncode == 0, process.stderr
+    assert (
+        process.stderr.count("Preparing G1             0%") == process.stderr.count("Tagging                  0%") == 1
+    )
+    full, plain = (json.loads((out / f"runs/{name}/history.json").read_text()) for name in ("full", "no-retrieval"))
+    assert (full["g1"], len(full["joint"])) == (plain["g1"], len(plain["joint"]))
+    assert load_file(out / "runs/full/retriever/preference.safetensors")["weight"].any()
+    assert not load_file(out / "runs/no-retrieval/retriever/preference.safetensors")["weight"].any()
+    figures = json.loads((out / "ablation.json").read_text())["variants"]
+    low, high = figures["no-retrieval"]["perplexity"]["difference_from_full"]
+    assert low < figures["no-retrieval"]["perplexity"]["value"] - figures["full"]["perplexity"]["value"] < high
+    assert "no-retrieval" in (out / "ablation.svg").read_text()
+
+    assert main(arguments) == 0
+    again = capsys.readouterr()
+    assert again.out == process.stdout == (out / "ablation.md").read_text()
+    assert "Scoring" not in again.err
+    assert main([*arguments, "--test", str(tiny / "chats.jsonl"), "--limit", "5"]) == 0
+    assert len(read_lines(out / "replies/full.jsonl")) == 5
+    assert main([*arguments, "seed=1"]) == 2
+
+
+def test_each_variant_changes_what_it_names():
+    run, job = Run.open(RELEASED / "1/run"), dialogue("I lost my job.")
+    repliers = {name: Replier(run, own) for name, own in variants_of(run.manifest.config, []).items()}
+    drafts = {name: replier.draft([job], [{}], [()])[0] for name, replier in repliers.items()}
+    prompts = {
+        name: one.writer.prompts.tokenizer.decode(one.writer.source(drafts[name])) for name, one in repliers.items()
+    }
+    assert [name for name, prompt in prompts.items() if "<exemplar>" not in prompt] == ["no-retrieval"]
+    assert [name for name, prompt in prompts.items() if "<sentiment" not in prompt] == ["no-attributes"]
+    assert drafts["random"].exemplars != drafts["semantic"].exemplars
+    assert Bot(repliers["random"]).reply(job).exemplars == drafts["random"].exemplars
+    assert len(variants_of(load_config("paper"), [])) == 7
+
+
+def test_the_bootstrap_is_paired_and_takes_conversations_whole():
+    noise = np.random.default_rng(0).normal(size=100)
+
+    def interval(other, conversations):
+        scores = {name: {"turns": {"fit": [(one, 1) for one in own]}, "whole": {}} for name, own in other.items()}
+        return compared(scores, "a", conversations)["b"]["fit"]["difference_from_full"]
+
+    assert interval({"a": noise, "b": noise + 1}, range(100)) == pytest.approx([1, 1])
+    expected = noise.mean() + np.array([-1.96, 1.96]) * noise.std() / 10
+    repeated = {"a": np.zeros(900), "b": noise.repeat(9)}
+    assert interval(repeated, np.arange(100).repeat(9)) == pytest.approx(expected, abs=0.02)
+
+
+def test_summed_counts_give_the_corpus_bleu():
+    replies, references = ["I am so sorry.", "Wow", "What did you do?"], ["I am sorry to hear.", "Wow!", "Why did you?"]
+    sums = np.sum(list(map(bleu_counts, replies, references)), axis=0)
+    assert MEASURES["bleu_2"](sums) == pytest.approx(BLEU(max_ngram_order=2).corpus_score(replies, [references]).score)

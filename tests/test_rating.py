@@ -1,0 +1,135 @@
+"""`reg compare`: sheets out, ratings in."""
+
+import csv
+import json
+
+import numpy as np
+import openpyxl
+import pytest
+from support import dialogue, saved
+from upstream import Upstream
+
+from reg.cli import main
+from reg.rating.model import verdicts
+from reg.rating.preference import fleiss_kappa, wilson_interval
+
+
+@pytest.fixture
+def systems(tmp_path):
+    def replies(text):
+        rows = (
+            {"conversation_id": n, "turn": 2, "context": dialogue(f"day {n}"), "reply": f"{text} {n}"}
+            for n in range(40)
+        )
+        return "".join(json.dumps(row) + "\n" for row in rows)
+
+    return saved(tmp_path, replies("kind"), "ours.jsonl"), saved(tmp_path, replies('=cold, "é"\n'), "theirs.jsonl")
+
+
+@pytest.fixture
+def compare(capsys):
+    def compare(*arguments, status=0):
+        assert main(["compare", *map(str, arguments)]) == status
+        out, err = capsys.readouterr()
+        return " ".join((err if status else out).split())
+
+    return compare
+
+
+@pytest.fixture
+def sheet(systems, compare, tmp_path):
+    compare(*systems, "--out", tmp_path / "sheet.csv")
+    return rows_of(tmp_path / "sheet.csv")
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def filled(sheet):
+    """Empathy goes to the kind reply, relevance is a tie, and fluency is left empty."""
+    return [row | {"empathy": 1 if "kind" in row["reply_1"] else 2, "relevance": "tie"} for row in sheet]
+
+
+def written(rows, path, above=(), **options):
+    with path.open("w", newline="") as file:
+        csv.writer(file, **options).writerows([*above, rows[0].keys(), *(row.values() for row in rows)])
+    return path
+
+
+def test_a_sheet_is_blind_shuffled_and_inert(systems, sheet, compare, tmp_path):
+    days = [int(row["dialogue"].removeprefix("User: day ")) for row in sheet]
+    assert days != sorted(days) == list(range(40))
+    assert 10 < sum("kind" in row["reply_1"] for row in sheet) < 30
+    assert not [cell for row in sheet for cell in row.values() if "ours" in cell or cell.startswith("=")]
+    compare(*systems[::-1], "--out", tmp_path / "reversed.csv", "--limit", 9)
+    assert rows_of(tmp_path / "reversed.csv") == sheet[:9]
+    assert "no ratings are lost" in compare(*systems, "--out", tmp_path / "sheet.csv", status=2)
+
+
+def test_planted_preferences_come_back_however_the_sheet_was_saved(systems, sheet, compare, tmp_path):
+    rows = filled(sheet)
+    plain = written(rows, tmp_path / "plain.csv")
+    result = compare(*systems, "--sheets", plain)
+    assert "empathy 40 100.0% (91.2% to 100.0%) 0.0% (0.0% to 8.8%) 0.0% (0.0% to 8.8%) - 0" in result
+    assert "relevance 40 0.0% (0.0% to 8.8%) 100.0%" in result
+    assert "fluency 0 - - - - 40" in result
+    assert "empathy 40 0.0% (0.0% to 8.8%) 0.0% (0.0% to 8.8%) 100.0%" in compare(*systems[::-1], "--sheets", plain)
+
+    loud = [{f" {name.upper()}": f"{cell} ".upper() for name, cell in row.items()} for row in rows[::-1]]
+    book = openpyxl.Workbook()
+    for cells in (["Ratings"], [], rows[0].keys(), *(row.values() for row in rows)):
+        book.active.append(list(cells))
+    book.save(tmp_path / "book.xlsx")
+    for other in (written(loud, tmp_path / "loud.csv", [["Ratings"], []], delimiter=";"), tmp_path / "book.xlsx"):
+        assert compare(*systems, "--sheets", other) == result
+
+
+def test_two_raters_get_a_kappa(systems, sheet, compare, tmp_path):
+    sheets = [written([row | {"empathy": 1} for row in sheet], tmp_path / name) for name in ("one.csv", "two.csv")]
+    assert "raters: 2" in (result := compare(*systems, "--sheets", *sheets))
+    assert "1.00 0 relevance" in result
+    assert "has this item twice" in compare(*systems, "--sheets", sheets[0], sheets[0], status=2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"empathy": "A"}, "line 2: empathy: write 1 or 2"), ({"item": "r1-0"}, "not an item")]
+)
+def test_a_doubtful_row_is_refused(systems, sheet, compare, tmp_path, change, message):
+    assert message in compare(*systems, "--sheets", written([sheet[0] | change], tmp_path / "bad.csv"), status=2)
+
+
+def test_a_model_must_prefer_a_reply_in_both_places(systems, compare, tmp_path):
+    def judge(case):
+        return f"**Empathy**: {1 if 'kind' in json.loads(case)['reply_1'] else 2}\nrelevance: 1\nfluency: unsure"
+
+    with Upstream(judge) as server:
+        result = compare(*systems, "--out", tmp_path / "model.csv", "--llm-url", server.url, "--llm-model", "judge")
+        assert len(server.seen) == 80
+    assert {row["rater"] for row in rows_of(tmp_path / "model.csv")} == {"model-labelled: judge"}
+    assert "Model-labelled; raters: 1" in result
+    assert "empathy 40 100.0%" in result
+    assert "relevance 40 0.0% (0.0% to 8.8%) 100.0%" in result
+    assert "fluency 0" in result
+
+    with Upstream() as server:
+        options = ["--out", tmp_path / "none.csv", "--llm-url", server.url, "--llm-model", "judge"]
+        assert "no verdict" in compare(*systems, *options, status=1)
+    assert not (tmp_path / "none.csv").exists()
+
+
+def test_only_a_clear_verdict_counts():
+    assert verdicts('<think>empathy: 2</think>{"empathy": "Reply 1", "fluency": "tie"}') == {
+        "empathy": "1",
+        "fluency": "tie",
+    }
+    assert not verdicts("empathy: 1, 2 or tie\nrelevance: 1/5\nfluency: 1\nfluency: 2")
+
+
+def test_statistics_by_hand():
+    # The raters agree on three items of four, and by chance on (3/8)² + (5/8)² of them.
+    counts = np.array([[2, 0, 0], [0, 0, 2], [0, 0, 2], [1, 0, 1], [0, 1, 0]])
+    assert fleiss_kappa(counts) == pytest.approx((3 / 4 - 34 / 64) / (1 - 34 / 64))
+    assert fleiss_kappa(np.array([[2, 0, 0]])) is None
+    assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
