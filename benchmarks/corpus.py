@@ -31,7 +31,7 @@ def main() -> None:
 
         for size in (args.pairs, 10 * args.pairs):
             write_corpus(pairs, size, corpus := Path(folder, "chats.jsonl"))
-            words = ["train", "cpu", "--out", f"{folder}/{size}", "--address", ray.get_runtime_context().gcs_address]
+            words = ["train", "paper", "--out", f"{folder}/{size}", "--address", ray.get_runtime_context().gcs_address]
             figures = watched([sys.executable, "-m", "reg", *words, f"data.train={corpus}", *short, *args.overrides])
             rows.append({"pairs": size, "ms a pair": 1000 * figures["seconds"] / size} | figures)
     print(tabulate(rows, "keys", floatfmt=",.2f"))

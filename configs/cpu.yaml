@@ -23,6 +23,7 @@ joint:
 checkpoint_steps: 150
 decoding:
   candidates: 6
-  min_tokens: 12
+  min_tokens: 10
   requested_min_tokens: 4
   guard_sentiment: true
+  courtesies: true

@@ -9,5 +9,10 @@ joint:
   max_examples: 256
   batch_size: 16
   rounds: 1
+decoding:
+  candidates: 6
+  requested_min_tokens: 4
+  guard_sentiment: true
+  courtesies: true
 serve:
   exemplar_text: true  # the sample holds no real person's words

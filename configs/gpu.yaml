@@ -15,4 +15,8 @@ joint:
   train_embeddings: true
 checkpoint_steps: 500
 decoding:
-  min_tokens: 13  # brings replies near the length of the human ones; chosen on valid
+  candidates: 6
+  min_tokens: 10
+  requested_min_tokens: 4
+  guard_sentiment: true
+  courtesies: true

@@ -13,6 +13,7 @@ joint:
 checkpoint_steps: 200
 decoding:
   candidates: 6
-  min_tokens: 12
+  min_tokens: 10
   requested_min_tokens: 4
   guard_sentiment: true
+  courtesies: true

@@ -10,7 +10,7 @@ from shutil import which
 from tabulate import tabulate
 
 from reg import samples
-from reg.ablation.variants import variants_of
+from reg.ablation.variants import FULL, variants_of
 from reg.attributes.levels import parse_assignments
 from reg.config import Config
 from reg.configuring import load_config, parse_overrides, validated
@@ -115,7 +115,7 @@ def ablate(args: Namespace) -> None:
     configs = variants_of(_config(args), only)
     if args.limit and not args.input:
         raise InputError("--limit needs --test; data.valid_pairs sets how many validation pairs there are")
-    test = _pairs(args) if args.input else []
+    test = _pairs(args, configs[FULL].data.options) if args.input else []
     from reg.ablation.study import ablate
 
     print(ablate(configs, Location.of(args.out), test, args.address))
@@ -187,8 +187,8 @@ def _config(args: Namespace) -> Config:
     return load_config(args.config, [*args.overrides, *flags])
 
 
-def _pairs(args: Namespace) -> list[Pair]:
-    with open_corpus([args.input], Options.parse(args.columns, args.roles)) as corpus:
+def _pairs(args: Namespace, options: Options | None = None) -> list[Pair]:
+    with open_corpus([args.input], options or Options.parse(args.columns, args.roles)) as corpus:
         pairs: list[Pair] = []
         for batch in corpus.batches(4096):
             pairs += batch.slice(0, args.limit and args.limit - len(pairs)).to_pylist()

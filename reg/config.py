@@ -178,6 +178,8 @@ class Decoding(Section):
     """A lower one for replies with a requested level, which a forced second sentence often spoils."""
     guard_sentiment: bool = False
     """Where a sentiment is requested, forbid the words that VADER's lexicon counts against it."""
+    courtesies: bool = False
+    """Give a bare greeting, thanks or goodbye a fixed answer. For corpora that have few of them."""
     max_tokens: int = Field(default=48, ge=1, le=MAX_TOKENS)
     """A reply is cut at this length."""
     no_repeat_tokens: NonNegativeInt = 3
@@ -201,6 +203,8 @@ class Rerank(Section):
     """For the cosine to the dialogue."""
     order: float = 0.03
     """For an opening that the generator ranks higher."""
+    length: float = 0.3
+    """For its length, as a share of 16 words and marks. Any beyond those earn nothing."""
     levels: float = 1.0
     """For each requested level that the tagger finds."""
     echo: float = 0.3

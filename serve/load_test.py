@@ -22,6 +22,7 @@ sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from watching import memory
 
 CLIENTS = 32
+SETTINGS = ["decoding.candidates=1", "serve.downscale_seconds=20"]
 
 
 def bare_rate(run: str, dialogues: list, threads: int) -> float:
@@ -103,7 +104,7 @@ def main() -> None:
     dialogues = reg.read(args.corpus)["context"].to_pylist()[:1024]
     rows = baselines(args.run, dialogues)
 
-    with served([sys.executable, "-m", "reg", "serve", args.run, "serve.downscale_seconds=20", "--port"]) as server:
+    with served([sys.executable, "-m", "reg", "serve", args.run, *SETTINGS, "--port"]) as server:
         server.measure(dialogues, 1, 2)
         for stream in (False, True):
             rows.append({"": f"REG, 1 client{', streamed' * stream}"} | server.measure(dialogues, 1, 40, stream))

@@ -11,7 +11,7 @@ from reg.generation.jobs import Wishes
 from reg.run import Run
 
 run = Run.open(sys.argv[1])
-replier = Replier(run, run.config_with({"decoding.engine": "torch"}))
+replier = Replier(run, run.config_with({"decoding.engine": "torch", "decoding.candidates": 1}))
 app = FastAPI()
 
 

@@ -173,7 +173,7 @@ def test_two_jobs_cannot_write_one_output(tiny, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().err.count("another command is writing here") == 2
 
 
-@pytest.mark.parametrize("preset", ["demo", "quick", "cpu", "gpu", "chat", "8b", "retriever", "tagger"])
+@pytest.mark.parametrize("preset", ["demo", "quick", "cpu", "paper", "gpu", "chat", "8b", "retriever", "tagger"])
 def test_presets_take_overrides(preset):
     config = load_config(preset, ["data.train=[007,b.jsonl]", "g1.learning_rate=1e-4"])
     assert (config.data.train, config.g1.learning_rate) == (["007", "b.jsonl"], 1e-4)

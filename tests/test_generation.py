@@ -66,9 +66,10 @@ def test_text_never_becomes_a_chat_models_marker(prompts, text):
     assert [token for token in spiked if token in markers] == [token for token in plain if token in markers]
 
 
-def test_an_unknown_accent_is_dropped_and_an_emoji_is_named(prompts):
+def test_an_unknown_accent_is_dropped_and_an_emoji_is_named_but_never_learnt(prompts):
     assert prompts.target("so gõod") == prompts.target("so good")
-    assert prompts.target("🐕", 9) == prompts.target("(dog)", 9) != prompts.target("中", 9)
+    assert prompts.source(dialogue("my" + "🐕" * 20), *PLAN) == prompts.source(dialogue("my (dog)"), *PLAN)
+    assert prompts.target("so 🐕") == prompts.target("so") != prompts.target("so 中")
 
 
 def test_a_cut_reply_does_not_end(prompts):

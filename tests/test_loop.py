@@ -58,7 +58,7 @@ def test_accumulation_and_recomputation_change_nothing(start):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_frozen_layers_stay_and_the_rest_learn(start, recompute):
     first, last = trained(start, 2, frozen_layers=9, gradient_checkpointing=recompute).objective.layers()
-    before = Likelihood(start, config.G1()).layers()
+    before = Likelihood(start, config.G1()).float().layers()
     torch.testing.assert_close(first.state_dict(), before[0].state_dict(), atol=0, rtol=0)
     assert not any(map(torch.equal, last.parameters(), before[1].parameters()))
 

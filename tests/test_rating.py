@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import openpyxl
@@ -10,6 +11,7 @@ from support import dialogue, saved
 from upstream import Upstream
 
 from reg.cli import main
+from reg.evaluation.reply_files import read_replies
 from reg.rating.model import verdicts
 from reg.rating.preference import fleiss_kappa, wilson_interval
 
@@ -100,6 +102,19 @@ def test_a_doubtful_row_is_refused(systems, sheet, compare, tmp_path, change, me
     assert message in compare(*systems, "--sheets", written([sheet[0] | change], tmp_path / "bad.csv"), status=2)
 
 
+def test_replies_to_other_dialogues_are_not_paired(systems, compare, tmp_path):
+    systems[1].write_text(systems[1].read_text().replace("day", "night"))
+    assert "answer different messages" in compare(*systems, "--out", tmp_path / "sheet.csv", status=2)
+
+
+def test_equal_replies_tie_and_add_no_agreement(systems, compare, tmp_path):
+    systems[1].write_text(systems[0].read_text().replace("kind 1", "cold 1"))
+    compare(*systems, "--out", tmp_path / "sheet.csv")
+    rows = rows_of(tmp_path / "sheet.csv")
+    sheets = [written([row | {"empathy": n} for row in rows], tmp_path / f"{n}.csv") for n in (1, 2)]
+    assert re.search(r"empathy 40 .*? 72.5% .*? -1.00 0 relevance", compare(*systems, "--sheets", *sheets))
+
+
 def test_a_model_must_prefer_a_reply_in_both_places(systems, compare, tmp_path):
     def judge(case):
         return f"**Empathy**: {1 if 'kind' in json.loads(case)['reply_1'] else 2}\nrelevance: 1\nfluency: unsure"
@@ -125,6 +140,7 @@ def test_only_a_clear_verdict_counts():
         "fluency": "tie",
     }
     assert not verdicts("empathy: 1, 2 or tie\nrelevance: 1/5\nfluency: 1\nfluency: 2")
+    assert not verdicts("Empathy: Reply 1 is cold, so the other.\n1. Relevance\n2.\n<think>fluency: 1")
 
 
 def test_statistics_by_hand():
@@ -133,3 +149,11 @@ def test_statistics_by_hand():
     assert fleiss_kappa(counts) == pytest.approx((3 / 4 - 34 / 64) / (1 - 34 / 64))
     assert fleiss_kappa(np.array([[2, 0, 0]])) is None
     assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+
+
+@pytest.mark.parametrize("context", [dialogue("a", "b", "it's c"), ["a", "b", "it's c"]], ids=["messages", "texts"])
+@pytest.mark.parametrize("spelled", [json.dumps, repr])
+def test_replies_are_read_as_tables_hold_them(tmp_path, context, spelled):
+    row = {"conversation_id": 7.0, "turn": 4, "reply": None, "context": spelled(context), "Notes": "", "notes": ""}
+    answer = read_replies(str(saved(tmp_path, json.dumps(row), "replies.jsonl")))["7", 4]
+    assert (answer.reply, answer.dialogue) == ("", dialogue("a", "b", "it's c"))

@@ -17,9 +17,10 @@ from reg.training.dataset import Dataset
 FIRST = RELEASED / "1"
 
 
-def test_a_run_replies_as_it_did():
-    reply = reg.load(FIRST / "run", decoding={"engine": "torch"}).reply(dialogue("I lost my job."))
-    stored = json.loads((FIRST / "reply.json").read_text())
+@pytest.mark.parametrize("release", ["1", "2"])
+def test_a_run_replies_as_it_did(release):
+    reply = reg.load(RELEASED / release / "run", decoding={"engine": "torch"}).reply(dialogue("I lost my job."))
+    stored = json.loads((RELEASED / release / "reply.json").read_text())
     assert (reply.text, reply.attributes) == (stored["text"], stored["attributes"])
     assert [exemplar["reply"] for exemplar in reply.exemplars] == [e["reply"] for e in stored["exemplars"]]
 

@@ -7,10 +7,12 @@ from support import RELEASED, dialogue
 
 import reg
 from reg import config
-from reg.attributes.sentiment import works_against
-from reg.bot import Replier
+from reg.attributes.sentiment import valence, works_against
+from reg.bot import Bot, Replier
 from reg.generation.jobs import Draft, Wishes
-from reg.generation.reranking import Reranker, agreement, copied
+from reg.generation.reranking import Reranker, agreement, copied, without_repeats
+from reg.generation.stock import AN_AI, stock_answer
+from reg.generation.words import words_of
 from reg.retrieval.encoder import Encoder
 from reg.run import Run
 
@@ -34,6 +36,7 @@ def test_merits_by_hand():
         ("context", "How nice.", "My dog is ill. Oh no, poor thing. He will not eat.", {}),
         ("echo", "So he will not eat.", "Call the vet.", {}),
         ("repetition", "The poor thing.", "My dog is ill too.", {}),
+        ("length", "Oh.", "Oh dear.", {}),
         ("untidy", "thats sad", "That's sad.", {}),
         (
             "levels",
@@ -63,4 +66,35 @@ def test_reranking_changes_replies_and_shows_no_more_exemplars():
     assert replies(rerank=False) == plain != replies() == replies()
     assert [reply.exemplars for reply in replies()] == [reply.exemplars for reply in plain]
     assert replies(temperature=1, seed=1) == replies(temperature=1, seed=1) != replies(temperature=1, seed=2)
-    assert {len(reply.text.split()) for reply in replies(max_tokens=2)} <= {1, 2}
+    assert {len(reply.text.split()) for reply in replies(max_tokens=2) if not reply.crisis} <= {1, 2}
+
+
+def test_a_sentence_that_we_have_said_is_left_out():
+    earlier = dialogue("Well done me.", "Wow! I hope you get a promotion!", "lol")
+    assert without_repeats("Well done me. Oh, I hope you get a promotion! Why?", earlier) == "Well done me. Why?"
+    assert without_repeats("I hope you get a promotion!", earlier) == "I hope you get a promotion!"
+
+
+def test_it_never_claims_to_be_a_person_and_courtesies_are_a_choice():
+    bot = reg.load(RELEASED / "1/run")
+    for question in ("Are you a real person?", "wait r u a bot", "Am I talking to a human or an AI?"):
+        assert bot.reply(dialogue(question)).text == AN_AI
+    for other in ("Are you a person who likes dogs?", "Are you real busy?", "Thanks, but my dog is ill", "hi 😭"):
+        assert not stock_answer(other, courtesies=True)
+    polite = reg.load(RELEASED / "1/run", decoding={"courtesies": True}).reply(dialogue("OK, thanks!")).text
+    assert polite.startswith("You're welcome")
+    assert bot.reply(dialogue("OK, thanks!")).text != polite
+
+
+def test_a_requested_sentiment_forbids_the_words_against_it(run, tiny):
+    dialogues = reg.read(tiny / "chats.jsonl")["context"].to_pylist()[:20]
+
+    def loaded_words(guard):
+        replier = Replier(Run.open(run), Run.open(run).config_with({"decoding.guard_sentiment": guard}))
+        vocabulary = replier.writer.prompts.tokenizer.get_vocab()
+        replier.writer.prompts.words = lambda: {token: word for word, token in vocabulary.items()}  # it marks no spaces
+        replies = [reply for reply in Bot(replier).replies(dialogues, {"sentiment": "mid"}) if not reply.crisis]
+        return [word for reply in replies for word in words_of(reply.text) if valence(word)]
+
+    assert loaded_words(False)
+    assert not loaded_words(True)

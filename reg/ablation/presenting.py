@@ -15,10 +15,13 @@ from reg.evaluation.tables import heading
 Figures = Mapping[str, Mapping[str, Mapping[str, Any]]]
 
 
-def table(figures: Figures, pairs: int, kind: str) -> str:
+def table(figures: Figures, pairs: int, kind: str, candidates: int) -> str:
     rows = [[name, *(_cell(own.get(measure)) for measure in figures[FULL])] for name, own in figures.items()]
     cells = tabulate(rows, ["", *map(heading, figures[FULL])], "github", disable_numparse=True)
-    return f"{pairs:,} {kind} pairs. In brackets: the 95% interval of the difference from full REG.\n\n{cells}"
+    return (
+        f"{pairs:,} {kind} pairs, decoding.candidates={candidates}. "
+        f"In brackets: the 95% interval of the difference from full REG.\n\n{cells}"
+    )
 
 
 def plot(figures: Figures) -> bytes:

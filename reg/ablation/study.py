@@ -37,7 +37,7 @@ def ablate(configs: Mapping[str, Config], out: Location, test: Sequence[Pair], a
     pairs = test or valid
     turns = {name: _scored(name, Run.open(spaces[name].run), config, pairs, out) for name, config in configs.items()}
     figures = measures.compared(turns, FULL, [pair["conversation_id"] for pair in pairs])
-    table = presenting.table(figures, len(pairs), "test" if test else "validation")
+    table = presenting.table(figures, len(pairs), "test" if test else "validation", configs[FULL].decoding.candidates)
     (out / "ablation.json").write_json({"format": FORMAT, "pairs": len(pairs), "variants": figures})
     (out / "ablation.md").write_bytes(f"{table}\n".encode())
     (out / "ablation.svg").write_bytes(presenting.plot(figures))
@@ -54,6 +54,9 @@ def _train(
             spaces[name].check(own, fingerprint)
 
     check()
+    for space in spaces.values():
+        if space.finished:
+            space.tidy()
     config, missing = configs[FULL], [name for name in configs if not spaces[name].finished]
     if not missing:
         with tempfile.TemporaryDirectory() as scratch:

@@ -35,3 +35,8 @@ def valence(word: str) -> float:
 def works_against(valence: float, level: str) -> bool:
     """Of a word that has a valence: whether it pulls a reply away from this level of sentiment."""
     return level == "mid" or (valence > 0) == (level == "low")
+
+
+def emoji_in(text: str) -> dict[str, str]:
+    """Each with its name, in order."""
+    return {character: name for character in text if (name := _vader().emojis.get(character))}

@@ -35,7 +35,7 @@ def read_records(name: str, kind: type[Record]) -> list[tuple[str, Record]]:
                 fields = {_folded(column): value for column, value in row.items()}
                 if not is_header(fields):
                     raise InputError(f"{place}: expected the fields {', '.join(needed)}")
-                if twice := [field for field, count in Counter(map(_folded, row)).items() if count > 1]:
+                if twice := [field for field in kind.model_fields if list(map(_folded, row)).count(field) > 1]:
                     raise InputError(f"{place}: has {twice[0]} twice; keep one")
                 try:
                     records.append((place, kind.model_validate(fields)))

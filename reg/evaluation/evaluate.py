@@ -70,7 +70,12 @@ def evaluate_replies(run: Run, pairs: Sequence[Pair], answers: Mapping[Turn, Ans
     answered = [pair for pair in pairs if (pair["conversation_id"], pair["turn"]) in answers]
     if not answered:
         raise InputError(f"{name}: has no conversation_id and turn of the input; name them as `reg generate` does")
-    replies = [answers[pair["conversation_id"], pair["turn"]].reply for pair in answered]
+    if len(answered) < min(len(pairs), len(answers)):
+        say(f"Only {len(answered):,} replies of {name} match the input. Are its turns counted as REG's (2, 4, …)?")
+    replies = []
+    for pair in answered:
+        (answer := answers[pair["conversation_id"], pair["turn"]]).check_answers(pair["context"], name)
+        replies.append(answer.reply)
     references, messages = [pair["reply"] for pair in answered], [pair["context"][-1]["content"] for pair in answered]
     judge, encoder = Judge(Model.load(run.folder / "tagger")), Encoder.load(run.folder / "topic-encoder")
     same = to_codes(judge.tag(messages, replies)) == to_codes(judge.tag(messages, references))

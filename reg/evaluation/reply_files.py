@@ -1,5 +1,7 @@
 """Any system's replies, as `reg generate` writes them: each names its conversation and turn."""
 
+from ast import literal_eval
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints
@@ -8,28 +10,49 @@ from pydantic_core import from_json
 from reg.corpus.pairs import Dialogue, Message, spoken
 from reg.corpus.records import read_records
 from reg.errors import InputError
+from reg.progress import printable
 
 Turn = tuple[str, int]
 
 
 def _as_messages(context: Any) -> Any:
-    """A table holds the messages as JSON, or just the user's text."""
-    if not isinstance(context, str):
-        return context or []
-    return from_json(context) if context.startswith("[{") else [{"role": "user", "content": context}]
+    """Messages, texts that end with the user's, or the user's text alone. A cell spells a list as JSON or as Python."""
+    if isinstance(context, str) and context.startswith("["):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            context = literal_eval(context) if "'" in context[:3] else from_json(context)
+    said = context if isinstance(context, list) else [str(context or "")]
+    return [
+        {"role": "user" if (len(said) - n) % 2 else "assistant", "content": one} if isinstance(one, str) else one
+        for n, one in enumerate(said)
+    ]
+
+
+def _as_id(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class Answer(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    conversation_id: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+    conversation_id: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), BeforeValidator(_as_id)]
     turn: int
-    reply: str
+    reply: Annotated[str, BeforeValidator(lambda text: "" if text is None else text)]
     context: Annotated[list[Message], BeforeValidator(_as_messages)] = []
 
     @property
     def dialogue(self) -> Dialogue:
         return spoken(self.context)
+
+    def check_answers(self, dialogue: Dialogue, files: str) -> None:
+        """Equal ids can mean other turns. Spelling is forgiven, and so is a context that is all in one text."""
+        if not (dialogue and self.dialogue):
+            return
+        ours, theirs = ("".join(filter(str.isalnum, own[-1]["content"].lower())) for own in (self.dialogue, dialogue))
+        if not (ours.endswith(theirs) or theirs.endswith(ours)):
+            raise InputError(
+                f"{files}: turn {self.turn} of {printable(self.conversation_id)} seems to answer different messages; "
+                "count turns as `reg generate` does (2, 4, …), or leave the context out if it was reworded"
+            )
 
 
 def read_replies(name: str) -> dict[Turn, Answer]:

@@ -7,7 +7,7 @@ from tabulate import tabulate
 TITLES = {
     "replies": "Replies (planned: nothing known of the true reply; steered: its levels requested, and no reranking)",
     "levels": "Replies with the true reply's level, in percent",
-    "obedience": "Requested levels found in the reply, in percent",
+    "obedience": "Requested levels found in the reply, in percent (no reranking; decoding.guard_sentiment applies)",
     "retrieval": "The top exemplar, in percent but for topic similarity",
 }
 _NOTES = {

@@ -47,7 +47,9 @@ class CTranslate2Engine:
         """`in_bulk`, several batches run side by side: more replies a second, and a longer wait for a lone one."""
         self._tokenizer, self._is_chat = prompts.tokenizer, isinstance(prompts, ChatPrompts)
         self._unspeakable, threads = prompts.unspeakable, torch.get_num_threads()
-        lanes = min(threads, _LANES) if in_bulk and device == "cpu" else 1
+        lanes = (
+            min(threads, _LANES) if in_bulk and device == "cpu" and not self._is_chat else 1
+        )  # its batches go in turn
         with folder.downloaded() as path:
             kind = ctranslate2.Generator if self._is_chat else ctranslate2.Translator
             self._model = kind(str(path), device=device, inter_threads=lanes, intra_threads=threads // lanes)
@@ -109,6 +111,8 @@ class CTranslate2Engine:
         try:
             if self._is_chat:
                 options |= {"include_prompt_in_result": False, "end_token": [end]}
+                if options.get("return_alternatives"):  # these count the prompt's tokens too
+                    shortest, longest = (length + len(sources[0]) - 1 for length in (shortest, longest))
                 results = self._model.generate_batch(sources, min_length=shortest, max_length=longest, **options)
                 return [result.sequences_ids for result in results]
             results = self._model.translate_batch(

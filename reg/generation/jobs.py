@@ -57,14 +57,14 @@ class Job:
 
     def hear(self, text: str) -> bool:
         """Take the text so far. True if it has reached a stop sequence."""
-        text, stopped = self._before_stop(text.lstrip())
+        text, stopped = self.before_stop(text.lstrip())
         # Held back: what may be the start of a stop sequence, and the last word, which may yet be respelt.
         settled = text[: max(len(text) - max(map(len, self.wishes.stop), default=0), 0)]
         self._tell(settled.rpartition(" ")[0].rstrip())
         return stopped
 
     def finish(self, written: Written) -> None:
-        text, stopped = self._before_stop(written.text.lstrip())
+        text, stopped = self.before_stop(written.text.lstrip())
         self._tell(text := text.rstrip())
         reason = "stop" if stopped else written.finish_reason
         with suppress(InvalidStateError):
@@ -74,7 +74,7 @@ class Job:
         with suppress(InvalidStateError):
             self.future.set_exception(error)
 
-    def _before_stop(self, text: str) -> tuple[str, bool]:
+    def before_stop(self, text: str) -> tuple[str, bool]:
         ends = [end for stop in self.wishes.stop if (end := text.find(stop)) >= 0]
         return text[: min(ends, default=None)], bool(ends)
 

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -16,11 +17,15 @@ from reg.generation.engines import CTranslate2Engine, Engine, Tokens
 from reg.generation.generator import load_prompts
 from reg.generation.jobs import Draft, Job, Written
 from reg.generation.prompt import ChatPrompts
-from reg.generation.reranking import Reranker
+from reg.generation.reranking import Reranker, without_repeats
+from reg.generation.stock import stock_answer
 from reg.generation.torch_engine import TorchEngine, seeded
 from reg.pretrained import uses_bf16
 from reg.retrieval.encoder import Encoder
 from reg.storage import Location
+
+_RERANKED_TOGETHER = 4
+"""Candidates cannot be cut short, so this many replies at most keep the others waiting, or outlive their callers."""
 
 
 class _Manner(NamedTuple):
@@ -33,7 +38,7 @@ class _Manner(NamedTuple):
 
 class LocalWriter:
     def __init__(self, run: Location, config: Config, device: str, encoder: Encoder, in_bulk: bool) -> None:
-        self._run, self._config, self._device = run, config, device
+        self._run, self._config, self._device, self._in_bulk = run, config, device, in_bulk
         self._aside, self._reranker = ThreadPoolExecutor(1), Reranker(config.rerank, encoder, run / "tagger")
         self.prompts = load_prompts(run / "generator", config.prompt)
         self.engine: Engine = (
@@ -62,18 +67,19 @@ class LocalWriter:
         """Jobs of one manner share a batch. With one candidate, each finishes as its reply does, not with the batch."""
         groups: dict[_Manner, list[Job]] = defaultdict(list)
         for job in (job for job in jobs if not job.future.done()):
-            if (manner := self._manner(job)).seed is None:
+            manner, draft = self._manner(job), job.draft
+            if text := stock_answer(draft.dialogue[-1]["content"], manner.decoding.courtesies and not draft.requested):
+                job.finish(Written(text, "stop", 0, 0))
+            elif manner.seed is None:
                 groups[manner].append(job)
-                continue
-            # These go one at a time on torch, and would hold up every batch behind them. But if torch decodes
-            # everything, they must take turns with the rest, which shares its random state.
-            work = partial(self._write, manner, [job], [self.source(job.draft)])
-            if self._config.decoding.engine == "torch":
-                work()
-            else:
-                self._aside.submit(work)
+            elif manner.decoding.engine == "torch":  # it must take turns with the rest, which shares its random state
+                self._write(manner, [job], [self.source(draft)])
+            else:  # these go one at a time on torch, and would hold up every batch behind them
+                self._aside.submit(self._write, manner, [job], [self.source(draft)])
         for manner, group in groups.items():
-            self._write(manner, group, [self.source(job.draft) for job in group])
+            size = len(group) if self._in_bulk or manner.decoding.candidates == 1 else _RERANKED_TOGETHER
+            for some in (group[start : start + size] for start in range(0, len(group), size)):
+                self._write(manner, some, [self.source(job.draft) for job in some])
 
     def _manner(self, job: Job) -> _Manner:
         own, wishes, draft = self._config.decoding, job.wishes, job.draft
@@ -104,24 +110,26 @@ class LocalWriter:
         engine = self.engine if manner.seed is None else self._torch
         avoid = [t for t, v in self._valences.items() if works_against(v, manner.sentiment)] if manner.sentiment else []
 
-        def finish(row: int, tokens: Tokens) -> None:
+        def written(row: int, tokens: Tokens) -> Written:
             full, tokens = len(tokens) >= limits[row], tokens[: limits[row]]
-            text = self.prompts.text(tokens)
-            jobs[row].finish(Written(text, "length" if full else "stop", len(sources[row]), len(tokens)))
+            return Written(self.prompts.text(tokens), "length" if full else "stop", len(sources[row]), len(tokens))
 
         def watch(row: int, tokens: Tokens, ended: bool) -> bool:
             job, full = jobs[row], len(tokens) >= limits[row]
             if job.future.done():
                 return True
             if ended or full or ((job.listener or job.wishes.stop) and job.hear(self.prompts.text(tokens))):
-                finish(row, tokens)
+                job.finish(written(row, tokens))
             return job.future.done()
 
         if decoding.candidates == 1:
             engine.generate(sources, decoding, watch, avoid)
             return
         for row, candidates in enumerate(engine.propose(sources, decoding, avoid)):
-            # One that reaches the limit stops in mid-sentence, so it is chosen only if all do.
-            whole = [tokens for tokens in candidates if len(tokens) < limits[row]] or candidates
-            texts = [self.prompts.text(tokens[: limits[row]]) for tokens in whole]
-            finish(row, whole[self._reranker.best(jobs[row].draft, texts)])
+            jobs[row].finish(self._best(jobs[row], [written(row, tokens) for tokens in candidates]))
+
+    def _best(self, job: Job, candidates: list[Written]) -> Written:
+        """One that reaches the limit stops in mid-sentence, so it is chosen only if all do."""
+        whole = [one for one in candidates if one.finish_reason == "stop"] or candidates
+        fresh = [replace(one, text=without_repeats(one.text, job.draft.dialogue)) for one in whole]
+        return fresh[self._reranker.best(job.draft, [job.before_stop(one.text)[0] for one in fresh])]

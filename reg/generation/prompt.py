@@ -12,12 +12,13 @@ from typing import Any
 
 from reg import config
 from reg.attributes.levels import ATTRIBUTES, LEVELS
+from reg.attributes.sentiment import emoji_in
 from reg.corpus.pairs import Dialogue
 
 VERSION = 1
 _CHARACTERS_PER_TOKEN = 16
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
-_WORD_STARTS = ("▁", "Ġ")
+_SPACES = "▁Ġ"
 _STRAIGHT = str.maketrans("’‘“”", "''\"\"")
 
 
@@ -64,9 +65,9 @@ class PromptBuilder(ABC):
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 
     def words(self) -> dict[int, str]:
-        """The tokens that begin a word. A piece such as the "ill" of "grill" is not among them."""
-        vocabulary = self.tokenizer.get_vocab()
-        return {token: piece[1:] for piece, token in vocabulary.items() if piece.startswith(_WORD_STARTS)}
+        """The tokens that begin a word, after a space or with a capital. The "ill" of "grill" is not among them."""
+        pieces = self.tokenizer.get_vocab().items()
+        return {token: piece.lstrip(_SPACES) for piece, token in pieces if piece[0] in _SPACES or piece.istitle()}
 
     def _shown(self, levels: Iterable[int], requested: Iterable[bool]) -> list[tuple[str, int, bool]]:
         return list(zip(ATTRIBUTES, levels, requested, strict=True)) if self.limits.levels else []
@@ -78,10 +79,13 @@ class PromptBuilder(ABC):
             if room <= 0:
                 break
             messages.insert(
-                0, (message["role"], self._encode(message["content"][-room * _CHARACTERS_PER_TOKEN :])[-room:])
+                0, (message["role"], self._heard(message["content"][-room * _CHARACTERS_PER_TOKEN :])[-room:])
             )
             room -= len(messages[0][1]) + 1
         return messages
+
+    def _heard(self, text: str) -> list[int]:
+        return self._encode(text)
 
     def _start(self, text: str, limit: int) -> list[int]:
         return self._encode(text[: limit * _CHARACTERS_PER_TOKEN])[:limit]
@@ -110,15 +114,20 @@ class TokenPrompts(PromptBuilder):
         tokens = self._tokens(_NOT_ASCII.sub(lambda found: self._legible(found[0]), text.translate(_STRAIGHT)))
         return [self.tokenizer.unk_token_id if token in self._reserved else token for token in tokens]
 
+    def _heard(self, text: str) -> list[int]:
+        """The feeling in a message's emoji is kept, as the names of the first two."""
+        names = [name for emoji, name in emoji_in(text).items() if self._legible(emoji) != emoji]
+        return self._encode(" ".join([text, *(f"({name})" for name in names[:2])]))
+
     def _tokens(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def _legible(self, character: str) -> str:
-        """T5 knows no emoji and few accents. An emoji becomes its name, and a letter loses its accent."""
+        """T5 knows few accents and no emoji. A letter loses its accent, and an emoji goes."""
         if self.tokenizer.unk_token_id not in self._tokens(character):
             return character
-        if unicodedata.category(character) == "So":
-            return f" ({unicodedata.name(character).lower()}) "
+        if unicodedata.category(character) in ("So", "Sk", "Cf"):
+            return " "
         return "".join(part for part in unicodedata.normalize("NFD", character) if unicodedata.category(part) != "Mn")
 
 

@@ -19,17 +19,15 @@ _INSTRUCTIONS = "\n".join(
         f"Answer with one line for each of {', '.join(ASPECTS)}: its name, a colon, and 1, 2 or tie.",
     ]
 )
-_THINKING = re.compile(r"(?s).*</think>")
+_VERDICT = r"[^\w\n]{1,8}(?:reply[ _]?)?(1|2|tie)[*\"'.,;} ]*(?:$|(?=empathy|relevance|fluency))"
+"""It must stand alone: "Reply 1 is cold" is no vote for that one."""
 _TRIAL_ITEMS = 8
 
 
 def verdicts(answer: str) -> dict[str, str]:
     """An aspect that gets no verdict, or two that differ, is left out."""
-    answer = _THINKING.sub("", answer, count=1).lower() if "</think>" in answer else answer.lower()
-    found = {
-        aspect: set(re.findall(rf"\b{aspect}\W{{1,8}}(?:reply[ _]?)?(1|2|tie)\b(?!,? (?:or |2)|[/|.]\d)", answer))
-        for aspect in ASPECTS
-    }
+    answer = answer.lower().rpartition("</think>")[2].partition("<think>")[0]
+    found = {aspect: set(re.findall(aspect + _VERDICT, answer, re.MULTILINE)) for aspect in ASPECTS}
     return {aspect: own.pop() for aspect, own in found.items() if len(own) == 1}
 
 

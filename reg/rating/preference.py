@@ -13,7 +13,7 @@ _Z = 1.96
 
 
 def votes(ratings: Sequence[Rating], aspect: str) -> np.ndarray:
-    """[rated items, 3] counts of the outcomes."""
+    """[rated items, 3] counts of the outcomes. Equal replies tie, so they must stay out of the raters' agreement."""
     counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(OUTCOMES))
     for rating in ratings:
         if choice := rating.choices[aspect]:
@@ -54,10 +54,15 @@ def summary(ratings: Sequence[Rating]) -> str:
 def _table(ratings: Sequence[Rating]) -> str:
     rows = []
     for aspect in ASPECTS:
-        counts, cells = votes(ratings, aspect), [None] * len(OUTCOMES)
-        if len(counts):
-            # Each item counts once, however many rated it: their votes are not independent.
-            shares = (counts / counts.sum(axis=1, keepdims=True)).mean(axis=0)
-            cells = ["{:.1%} ({:.1%} to {:.1%})".format(one, *wilson_interval(one, len(counts))) for one in shares]
-        rows.append([aspect, len(counts), *cells, fleiss_kappa(counts), len(ratings) - counts.sum()])
+        counts = votes(ratings, aspect)
+        # Each item counts once, however many rated it: their votes are not independent.
+        cells = [_cell(shares) for shares in (counts / counts.sum(axis=1, keepdims=True)).T]
+        kappa = fleiss_kappa(votes([one for one in ratings if len(set(one.item.shown)) > 1], aspect))
+        rows.append([aspect, len(counts), *cells, kappa, len(ratings) - int(counts.sum())])
     return tabulate(rows, ["", "items", *OUTCOMES, "kappa", "left empty"], floatfmt=".2f", missingval="-")
+
+
+def _cell(shares: np.ndarray) -> str | None:
+    if not len(shares):
+        return None
+    return "{:.1%} ({:.1%} to {:.1%})".format(shares.mean(), *wilson_interval(shares.mean(), len(shares)))

@@ -59,6 +59,7 @@ def items_of(first: str, second: str) -> list[Item]:
         one, other = ours[turn].dialogue, theirs[turn].dialogue
         if not (one or other):
             raise InputError(f"{first}, {second}: neither has a turn's context; add it, as `reg generate` does")
+        ours[turn].check_answers(other, f"{first}, {second}")
         items.append(Item.of(turn, one or other, ours[turn].reply, theirs[turn].reply))
     if not items:
         raise InputError(f"{first}, {second}: have no conversation_id and turn in common; give replies to one corpus")

@@ -34,7 +34,7 @@ from reg.training.loop import History, Schedule
 from reg.training.objective import Objective
 from reg.training.publish import publish
 from reg.training.refresh import refresh
-from reg.training.stream import BalancedStream, Stream
+from reg.training.stream import POOL, BalancedStream, Stream
 from reg.training.workspace import Workspace
 
 
@@ -216,7 +216,8 @@ class Pipeline:
         joint, stage = self.space / "joint", self.config.joint
         batches = Round(joint / f"batches-{steps.start}", steps, stage.batch_size)
         # The stream goes on where G1 stopped: its scores as a teacher mean most on pairs that it has not seen.
-        offset, crew = self.g1_steps * self.config.g1.batch_size, self.hire()
+        passed = self.g1_steps * self.config.g1.batch_size * (POOL if self.config.g1.balance else 1)
+        offset, crew = passed // (POOL if stage.balance else 1), self.hire()
         if not batches.is_written:
             with hosted([partial(load_shard, folder) for folder in (snapshot / "index").children()]) as shards:
                 models = (g1, joint / "start/generator", crew.device)

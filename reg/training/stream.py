@@ -13,7 +13,7 @@ from reg.storage import Location
 
 STRIP_PAIRS = 64
 """Parts are stored in row groups of this size, so that a strip can be read alone."""
-_POOL = 3
+POOL = 3
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class BalancedStream(Stream):
     balance: float
 
     def take(self, start: int, count: int) -> pa.Table:
-        pool, plain = super().take(_POOL * start, _POOL * count), round(self.plain_share * count)
+        pool, plain = super().take(POOL * start, POOL * count), round(self.plain_share * count)
         levels = to_codes(pool.select(list(ATTRIBUTES)).to_pylist())[plain:]
         weights = np.prod([np.bincount(column)[column] ** -float(self.balance) for column in levels.T], axis=0)
         random = np.random.default_rng([self.seed, 2, start])
