@@ -36,7 +36,7 @@ CHAT_TEMPLATE = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--drill", action="store_true", help="run the long form of the cluster tests")
+    parser.addoption("--drill", action="store_true", help="run the long tests of the cluster and of ablation")
 
 
 def tiny_tokenizer(words):
@@ -90,6 +90,12 @@ def training(tiny, tmp_path_factory):
 def run(tiny, training):
     assert training.process.returncode == 0, training.process.stderr
     return tiny / "run"
+
+
+@pytest.fixture
+def drill(request):
+    if not request.config.getoption("--drill"):
+        pytest.skip("part of `make drill`")
 
 
 @pytest.fixture

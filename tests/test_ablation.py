@@ -1,6 +1,7 @@
-"""`reg ablate`. Two variants are trained here; the others differ by settings that are tested alone."""
+"""`reg ablate`. The drill trains two variants; the others differ by settings that are tested alone."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from reg.run import Run
 SHORT = ["g1.max_examples=7", "joint.max_examples=7", "joint.model=null", "retriever.shards=1"]
 
 
-def test_variants_share_g1_take_equal_steps_and_are_not_trained_twice(tiny, tmp_path, capsys):
+def test_variants_share_g1_and_take_equal_steps(drill, tiny, tmp_path):
     out = tmp_path / "study"
     arguments = ["ablate", str(tiny / "config.yaml"), "--out", str(out), "--only", "no-retrieval", *SHORT]
     process = command(*arguments)
@@ -30,17 +31,27 @@ def test_variants_share_g1_take_equal_steps_and_are_not_trained_twice(tiny, tmp_
     assert (full["g1"], len(full["joint"])) == (plain["g1"], len(plain["joint"]))
     assert load_file(out / "runs/full/retriever/preference.safetensors")["weight"].any()
     assert not load_file(out / "runs/no-retrieval/retriever/preference.safetensors")["weight"].any()
+    assert process.stdout == (out / "ablation.md").read_text()
+
+
+def test_finished_variants_are_scored_once(tmp_path, capsys):
+    """One stored run stands in for both variants."""
+    config, chats, out = str(RELEASED / "1/config.yaml"), str(RELEASED / "1/chats.jsonl"), tmp_path / "study"
+    for name, own in variants_of(load_config(config), ["no-retrieval"]).items():
+        manifest = shutil.copytree(RELEASED / "1/run", out / "runs" / name) / "manifest.json"
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"config": own.model_dump()}))
+    arguments = ["ablate", config, "--out", str(out), "--only", "No_Retrieval", f"data.train={chats}"]
+    assert main([*arguments, "--test", chats, "--limit", "20"]) == 0
+    assert len(read_lines(out / "replies/full.jsonl")) == 20
     figures = json.loads((out / "ablation.json").read_text())["variants"]
     low, high = figures["no-retrieval"]["perplexity"]["difference_from_full"]
     assert low < figures["no-retrieval"]["perplexity"]["value"] - figures["full"]["perplexity"]["value"] < high
     assert "no-retrieval" in (out / "ablation.svg").read_text()
 
-    assert main(arguments) == 0
-    again = capsys.readouterr()
-    assert again.out == process.stdout == (out / "ablation.md").read_text()
-    assert "Scoring" not in again.err
-    assert main([*arguments, "--test", str(tiny / "chats.jsonl"), "--limit", "5"]) == 0
-    assert len(read_lines(out / "replies/full.jsonl")) == 5
+    for is_new in (True, False):
+        capsys.readouterr()
+        assert main(arguments) == 0
+        assert ("Scoring" in capsys.readouterr().err) == is_new
     assert main([*arguments, "seed=1"]) == 2
 
 

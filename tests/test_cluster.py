@@ -47,12 +47,6 @@ def nodes(tmp_path_factory):
 
 
 @pytest.fixture
-def drill(request):
-    if not request.config.getoption("--drill"):
-        pytest.skip("part of `make drill`")
-
-
-@pytest.fixture
 def short(request):
     if request.config.getoption("--drill"):
         pytest.skip("the drill has a longer form of this")

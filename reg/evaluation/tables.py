@@ -11,7 +11,6 @@ TITLES = {
     "retrieval": "The top exemplar, in percent but for topic similarity",
 }
 _NOTES = {
-    "crisis": "were answered by the crisis screen",
     "unanswered_pairs": "more have no reply, and are left out",
     "unmatched_replies": "replies are to other turns, and are left out",
 }
@@ -26,8 +25,9 @@ _NAMES = {
 
 
 def summary(results: dict[str, Any]) -> str:
+    caught = f", of which the crisis screen answered {results['crisis']:,}" if results.get("crisis") else ""
     notes = [
-        f"{results['pairs']:,} pairs",
+        f"{results['pairs']:,} pairs{caught}",
         *(f"{results[key]:,} {note}" for key, note in _NOTES.items() if results.get(key)),
     ]
     return "\n\n".join(["; ".join(notes), *(f"{title}\n{table}" for title, table in tables(results, "simple").items())])
