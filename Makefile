@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 
-.PHONY: demo test drill lint install install-gpu tagger screen benchmark
+.PHONY: demo test drill lint install install-gpu tagger screen affect benchmark
 
 demo: install
 	$(BIN)/reg demo
@@ -26,9 +26,12 @@ install-gpu: install
 	$(BIN)/python -m pip uninstall --quiet --yes faiss-cpu faiss-gpu
 	$(INSTALL) faiss-gpu
 
-# Rebuild the bundled models. EPITOME=FOLDER and DIALOGUES=FOLDER use local copies instead of downloading the corpora.
+# Rebuild the bundled models. EPITOME=FOLDER, DIALOGUES=FOLDER and EMOBANK=FILE use local copies of the corpora.
 tagger screen: install
 	$(BIN)/python labels/$@.py $(EPITOME:%=--epitome %) $(DIALOGUES:%=--dialogues %)
+
+affect: install
+	$(BIN)/python labels/affect.py $(EMOBANK:%=--emobank %)
 
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/training.py $(DATA)

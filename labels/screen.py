@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 from joblib import cpu_count
 from tabulate import tabulate
-from tagger import ENCODER, fit
+from tagger import ENCODER, bundle, fit
 
 import reg
 from reg.attributes.classifier import Classifier
@@ -78,9 +77,7 @@ def main() -> None:
     pairs = written + feared + [post for split, post in posts if split == "train"]
     network = trained(network, pairs, Tagger(epochs=2))
     network.config["threshold"] = round(float(np.quantile(risks(network, everyday["valid"]), 1 - FALSE_ALARMS)), 2)
-    layers = {name: value for name, value in network.weights.items() if not name.startswith("bert.embeddings.")}
-    (Location.of(BUNDLED) / "layers.safetensors").write_bytes(safetensors.numpy.save(layers))
-    (Location.of(BUNDLED) / "network.json").write_json(network.config)
+    bundle(network, Location.of(BUNDLED))
 
     sets: dict[str, list[str]] = {"EmpatheticDialogues test, no risk assumed": everyday["test"]}
     for row in rows("crisis-test.csv"):

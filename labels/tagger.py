@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 import torch
 from joblib import Parallel, delayed
 from sklearn.model_selection import GroupKFold
@@ -59,6 +60,13 @@ def fit(start: Location, pairs: list[Labelled], config: Tagger, priors_from: lis
     schedule = Schedule(len(batches), len(batches), len(batches))
     Loop(objective, torch.device("cpu"), "auto").run(schedule, batches.__getitem__, [], lambda step, due: None)
     return objective.classifier
+
+
+def bundle(network: Network, folder: Location) -> None:
+    """As `with_bundled_embeddings` reads it."""
+    layers = {name: value for name, value in network.weights.items() if not name.startswith("bert.embeddings.")}
+    (folder / "layers.safetensors").write_bytes(safetensors.numpy.save(layers))
+    (folder / "network.json").write_json(network.config)
 
 
 def trained(start: Location, labelled: list[Labelled], others: list[Labelled]) -> Model:

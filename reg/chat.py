@@ -3,15 +3,17 @@
 import sys
 from contextlib import suppress
 
+from reg.attributes.emotions import NAMED, parse_typed_emotion
 from reg.attributes.levels import ATTRIBUTES, LEVELS, parse_assignments
-from reg.bot import Bot, Reply
+from reg.bot import Bot, Replier, Reply
 from reg.errors import InputError, UpstreamError, unknown
 from reg.progress import printable, say
 
 HELP = f"""\
 /exemplars       show the levels and exemplars behind the last reply
 /set NAME=LEVEL  ask for a level: {", ".join(ATTRIBUTES)}; {", ".join(LEVELS)}
-/unset           leave all levels to the planner again
+/emotion NAME    ask for {", ".join(NAMED)}; or for values, as in valence=0.8
+/unset           leave all of that to the planner again
 /new             start a new conversation
 /help, /quit"""
 
@@ -20,6 +22,8 @@ def explain(reply: Reply) -> str:
     if reply.crisis:
         return "  the crisis screen answered"
     lines = ["  levels: " + ", ".join(f"{name}={level}" for name, level in reply.attributes.items())]
+    if reply.emotion:
+        lines.append("  emotion: " + ", ".join(f"{name}={value:.2f}" for name, value in reply.emotion.items()))
     for exemplar in reply.exemplars:
         levels = "/".join(exemplar[name] for name in ATTRIBUTES)
         name = printable(exemplar["conversation_id"])
@@ -32,8 +36,8 @@ def explain(reply: Reply) -> str:
 
 
 class Chat:
-    def __init__(self, bot: Bot) -> None:
-        self._bot = bot
+    def __init__(self, replier: Replier, emotion: dict[str, float]) -> None:
+        self._replier, self._bot, self._emotion = replier, Bot(replier), emotion
         self._messages: list[dict[str, str]] = []
         self._request: dict[str, str] = {}
         self._last: Reply | None = None
@@ -43,7 +47,8 @@ class Chat:
         if interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  (gives input() editing and history)
-        say(f"You are talking to an AI model.\n{HELP}\n")
+        steers = ", which was tuned to steer how you answer" if self._replier.run.manifest.intention else ""
+        say(f"You are talking to an AI model{steers}.\n{HELP}\n")
         with suppress(EOFError):
             while (line := input("you> " if interactive else "").strip()).lower() not in ("/quit", "/exit"):
                 try:
@@ -54,9 +59,12 @@ class Chat:
 
     def _answer(self, line: str) -> str:
         message = {"role": "user", "content": line}
-        self._last = self._bot.reply([*self._messages, message], self._request)
+        self._last = self._bot.reply([*self._messages, message], self._request, emotion=self._emotion)
         self._messages += [message, {"role": "assistant", "content": self._last.text}]
-        return f"reg> {printable(self._last.text, 10_000)}"
+        lines = [f"reg> {printable(self._last.text, 10_000)}"]
+        lines += [f"  searched for: {printable(self._last.query)}"] if self._last.query else []
+        lines += [f"  source: {printable(one['title'])} {printable(one['url'] or '')}" for one in self._last.sources]
+        return "\n".join(lines)
 
     def _obey(self, command: str, *words: str) -> str:
         match command.lower():
@@ -64,14 +72,20 @@ class Chat:
                 return explain(self._last) if self._last else "Say something first."
             case "/set":
                 self._request |= parse_assignments(words)
+            case "/emotion":
+                emotion = parse_typed_emotion(" ".join(words))
+                self._replier.check(emotion)
+                self._emotion = emotion
             case "/unset":
-                self._request = {}
+                self._request, self._emotion = {}, {}
             case "/new":
                 self._messages, self._last = [], None
                 return "A new conversation."
             case "/help":
                 return HELP
             case _:
-                raise unknown("command", command, ("/exemplars", "/set", "/unset", "/new", "/help", "/quit"))
-        asked = ", ".join(f"{name}={level}" for name, level in self._request.items())
+                raise unknown(
+                    "command", command, ("/exemplars", "/set", "/emotion", "/unset", "/new", "/help", "/quit")
+                )
+        asked = ", ".join(f"{name}={level}" for name, level in (self._request | self._emotion).items())
         return f"Asking for {asked}." if asked else "The planner chooses every level."

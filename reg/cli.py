@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from reg.attributes.emotions import NAMED
 from reg.corpus.options import FIELDS, is_field, is_side
 from reg.errors import InputError, JobError
 from reg.progress import printable
@@ -58,11 +59,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     tag.add_argument("--by", metavar="COLUMN", help="compare the groups of this column, such as team")
 
+    tag.add_argument(
+        "--affect", action="store_true", help="add valence, arousal and dominance, at a third of the speed"
+    )
+
     train = command("train", "train a run or a tagger, or resume that")
     presets = "a preset (demo, quick, cpu, paper, gpu, chat, 8b, retriever, tagger) or a YAML file"
     train.add_argument("config", metavar="CONFIG", help=presets)
     train.add_argument("--out", required=True, metavar="RUN", help="the run's folder or URI")
 
+    tune = command("tune", "make a new run from a finished one, with one more skill")
     generate = command("generate", "write a run's replies to a corpus")
     evaluate = command("evaluate", "score a run on a corpus")
     chat = command("chat", "talk to a run")
@@ -72,8 +78,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = changes.add_parser("add", help="add conversations; a known id is replaced", allow_abbrev=False)
     remove = changes.add_parser("remove", help="delete conversations' text, and keep them out", allow_abbrev=False)
-    for reader in (generate, evaluate, chat, serve, add, remove):
+    for reader in (tune, generate, evaluate, chat, serve, add, remove):
         reader.add_argument("run", metavar="RUN", help="the folder or URI of a finished run")
+    tune.add_argument(
+        "config", metavar="CONFIG", help="affect, ratings, adversarial, intention, search, likelihood, or a YAML file"
+    )
+    tune.add_argument("--out", required=True, metavar="NEW_RUN", help="the new run's folder or URI")
     add.add_argument("inputs", nargs="+", metavar="INPUT", help=inputs)
     remove.add_argument("inputs", nargs="*", default=[], metavar="CONVERSATION_ID")
     remove.add_argument("--ids", metavar="FILE", help="a file with an id on each line")
@@ -88,6 +98,11 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--attribute", action="append", default=[], metavar="NAME=LEVEL", help="ask for a level, as in exploration=high"
     )
+    generate.add_argument("--rival", action="store_true", help="write another candidate than the best, for rating")
+    for reader in (generate, chat):
+        reader.add_argument(
+            "--emotion", help=f"{', '.join(NAMED)}; or values from 0 to 1, as in valence=0.8,arousal=0.2"
+        )
     evaluate.add_argument("--json", action="store_true", help="print JSON instead of tables")
     evaluate.add_argument(
         "--replies", metavar="FILE", help="score these instead; each has conversation_id, turn, reply"
@@ -119,11 +134,14 @@ def _parser() -> argparse.ArgumentParser:
         reader.add_argument("--llm-url", metavar="URL", help="let this OpenAI-compatible server write the replies")
         reader.add_argument("--llm-model", metavar="NAME", help="its model; its key goes in REG_LLM_API_KEY")
         reader.add_argument(
+            "--search", metavar="WHERE", help="look facts up in a folder or JSON Lines file, or at a SearXNG address"
+        )
+        reader.add_argument(
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as decoding.temperature=0.7"
         )
-    for trainer in (demo, train, ablate):
+    for trainer in (demo, train, tune, ablate):
         trainer.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as workers=2")
-    for reader in (tag, train, generate, evaluate, ablate, add):
+    for reader in (tag, train, tune, generate, evaluate, ablate, add):
         reader.add_argument(
             "--columns",
             action="append",
@@ -137,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
         job.add_argument(
             "--tagger", metavar="NAME", help="fast (the default), accurate, ngrams, or a trained one's folder"
         )
-    for job in (demo, tag, train, ablate, serve):
+    for job in (demo, tag, train, tune, ablate, serve):
         job.add_argument("--address", help="join this Ray cluster (default: RAY_ADDRESS, or else start a private one)")
     return parser
 
@@ -173,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"reg: {printable(str(error), 2000)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        resumable = args.command in ("demo", "tag", "train", "ablate")
+        resumable = args.command in ("demo", "tag", "train", "tune", "ablate")
         print("\nreg: stopped; the same command resumes" if resumable else "", file=sys.stderr)
         return 130
     return 0

@@ -11,9 +11,10 @@ from tabulate import tabulate
 
 from reg import samples
 from reg.ablation.variants import FULL, variants_of
+from reg.attributes.emotions import parse_typed_emotion
 from reg.attributes.levels import parse_assignments
 from reg.config import Config
-from reg.configuring import load_config, parse_overrides, validated
+from reg.configuring import load_config, load_tuning, parse_overrides, validated
 from reg.corpus.options import Options, assignments
 from reg.corpus.pairs import Pair
 from reg.corpus.reader import open_corpus
@@ -21,8 +22,10 @@ from reg.corpus.rows import NOT_UTF8
 from reg.errors import InputError
 from reg.evaluation.reply_files import read_replies
 from reg.generation.endpoint import Endpoint
+from reg.generation.jobs import Wishes
 from reg.progress import printable, say
 from reg.run import Run
+from reg.search.places import Place, parse_place
 from reg.storage import Location
 
 
@@ -55,6 +58,7 @@ def tag(args: Namespace) -> None:
         out=args.out,
         options=options,
         tagger=args.tagger or "fast",
+        with_affect=args.affect,
         overwrite=args.overwrite,
         skip_bad_rows=args.on_error == "skip",
         by=args.by,
@@ -81,23 +85,38 @@ def train(args: Namespace) -> None:
     print(f"The run is in {args.out}. Open {args.out}/report.html, or try: {chat}")
 
 
+def tune(args: Namespace) -> None:
+    run = Run.open(args.run)
+    config = load_tuning(run.manifest.config, args.config, [*args.overrides, *_as_overrides(args)])
+    from reg.tuning.pipeline import tune
+
+    print(*tune(run, config, args.out, args.address), sep="\n")
+    print(f"The run is in {args.out}. Open {args.out}/report.html, or try: {_own_name()} chat {shlex.quote(args.out)}")
+
+
 def generate(args: Namespace) -> None:
-    request, out = parse_assignments(args.attribute), Location.of(args.out)
+    request, out = {**parse_assignments(args.attribute), **parse_typed_emotion(args.emotion)}, Location.of(args.out)
     if out.is_folder() or not out.name.lower().endswith(".jsonl"):
         raise InputError(f"{args.out}: --out must name a file that ends in .jsonl")
     if out == Location.of(args.input):
         raise InputError(f"{args.out}: is the input; choose another --out")
-    source, pairs = _run(args), _pairs(args)
+    run, config, llm, _ = source = _run(args)
+    run.check_request(request, llm is not None)
+    if args.rival and (llm or config.decoding.candidates == 1):
+        raise InputError("--rival needs the run's own generator, and several candidates; add decoding.candidates=6")
+    pairs = _pairs(args)
     from reg.bot import Replier
     from reg.evaluation.replies import write_replies
 
-    write_replies(Replier(*source, in_bulk=True), pairs, out, request, args.seed)
+    write_replies(Replier(*source, in_bulk=True), pairs, out, request, Wishes(seed=args.seed, rival=args.rival))
     print(f"Wrote {len(pairs):,} replies to {args.out}")
 
 
 def evaluate(args: Namespace) -> None:
-    if args.replies and (args.llm_url or args.overrides):
-        raise InputError("--replies scores replies that are written already; leave out --llm-url and KEY=VALUE")
+    if args.replies and (args.llm_url or args.search or args.overrides):
+        raise InputError(
+            "--replies scores replies that are written already; leave out --llm-url, --search and KEY=VALUE"
+        )
     source, answers, pairs = _run(args, must_reply=False), args.replies and read_replies(args.replies), _pairs(args)
     from reg.bot import Replier
     from reg.evaluation.evaluate import evaluate, evaluate_replies
@@ -145,11 +164,12 @@ def compare(args: Namespace) -> None:
 
 
 def chat(args: Namespace) -> None:
-    source = _run(args)
-    from reg.bot import Bot, Replier
+    emotion, source = parse_typed_emotion(args.emotion), _run(args)
+    source[0].check_request(emotion, source[2] is not None)
+    from reg.bot import Replier
     from reg.chat import Chat
 
-    Chat(Bot(Replier(*source))).run()
+    Chat(Replier(*source), emotion).run()
 
 
 def serve(args: Namespace) -> None:
@@ -181,10 +201,13 @@ def index_remove(args: Namespace) -> None:
 
 
 def _config(args: Namespace) -> Config:
-    flags = [f"data.tagger={args.tagger}"] if args.tagger else []
-    for key in ("columns", "roles"):
-        flags += [f"data.{key}.{name}={value}" for name, value in assignments(vars(args)[key], f"--{key} a=b").items()]
-    return load_config(args.config, [*args.overrides, *flags])
+    tagger = [f"data.tagger={args.tagger}"] if args.tagger else []
+    return load_config(args.config, [*args.overrides, *tagger, *_as_overrides(args)])
+
+
+def _as_overrides(args: Namespace) -> list[str]:
+    maps = {key: assignments(vars(args)[key], f"--{key} a=b") for key in ("columns", "roles")}
+    return [f"data.{key}.{name}={value}" for key, own in maps.items() for name, value in own.items()]
 
 
 def _pairs(args: Namespace, options: Options | None = None) -> list[Pair]:
@@ -196,12 +219,14 @@ def _pairs(args: Namespace, options: Options | None = None) -> list[Pair]:
     return pairs
 
 
-def _run(args: Namespace, must_reply: bool = True) -> tuple[Run, Config, Endpoint | None]:
-    """The run, its config with the changes that were asked for, and the LLM if one was named."""
+def _run(args: Namespace, must_reply: bool = True) -> tuple[Run, Config, Endpoint | None, Place | None]:
+    """The run, its config with the changes that were asked for, and the LLM and the place to search, if named."""
     run, llm = Run.open(args.run), Endpoint.parse(args.llm_url, args.llm_model)
     if must_reply:
         run.check_can_reply(llm is not None)
-    return run, run.config_with(parse_overrides(args.overrides)), llm
+    if search := parse_place(args.search):
+        run.check_can_search(llm is not None)
+    return run, run.config_with(parse_overrides(args.overrides)), llm, search
 
 
 def _ids_in(name: str) -> list[str]:

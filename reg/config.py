@@ -21,8 +21,12 @@ Inputs = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstanc
 Names = Annotated[dict[str, str], BeforeValidator(lambda value: assignments(value, "[text=body,order=sent]"))]
 Precision = Literal["auto", "fp32", "bf16"]
 MAX_TOKENS = 512
-AT_REPLY_TIME = ("decoding.", "rerank.", "crisis.", "llm.", "serve.")
-"""Sections that a finished run's user can override."""
+OWN_INDEX = "reg:index"
+"""As `data.train` of a tuning: the conversations that the run holds."""
+AT_REPLY_TIME: tuple[str, ...] = ("decoding.", "rerank.", "search.", "crisis.", "llm.", "serve.")
+AT_REPLY_TIME += ("affect.conditioning", "retriever.emotion_weight")
+"""What a finished run's user can override."""
+Method = Literal["likelihood", "affect", "ratings", "adversarial", "intention", "search"]
 
 
 class Section(BaseModel):
@@ -45,6 +49,8 @@ class Data(Section):
     tagger: str | None = None
     """fast, accurate, ngrams or a tagger's folder. If unset, tagged input keeps its tags and the rest get fast's."""
 
+    knowledge: Inputs = []
+    """For tuning search: topical-chat, a copy of its folder, or tables with context, reply, query and passage."""
     redact: bool = True
     """Replace emails, links, and phone, card and account numbers before training and indexing."""
     exclude: Inputs = []
@@ -64,6 +70,8 @@ class Prompt(Section):
     """How many retrieved replies G2 reads."""
     exemplar_tokens: PositiveInt = 24
     """Each of them is cut to this length."""
+    passage_tokens: PositiveInt = 96
+    """Each passage from a search is cut to this length."""
     reply_tokens: PositiveInt = 48
     """Training cuts the true reply to this length."""
 
@@ -79,6 +87,8 @@ class Retriever(Section):
     """What it gains for a predicted emotion in common, where the corpus has emotion labels."""
     clash_weight: NonNegativeFloat = 1.0
     """What it loses for a predicted emotion of the opposite polarity."""
+    emotion_weight: NonNegativeFloat = 3.0
+    """What it loses for its reply's squared distance from a requested emotion."""
     random: bool = False
     """Match exemplars against noise instead of the dialogue's vector. For ablations."""
     shards: int = Field(default=2, ge=1, le=1024)
@@ -150,6 +160,73 @@ class Joint(Stage):
     """How firmly the encoder is held near its untrained vectors, which know the topic."""
 
 
+class Tune(Stage):
+    """What `reg tune` trains. How it freezes, balances and saves memory starts out as in the run's joint stage."""
+
+    method: Method | None = None
+    """Each has a preset of its name."""
+    epochs: PositiveFloat = 3
+    """Passes over the training pairs."""
+    learning_rate: PositiveFloat = 3e-4
+    """The generator's peak rate."""
+
+
+class Affect(Section):
+    conditioning: bool = True
+    """The generator reads the emotion."""
+    regulariser: NonNegativeFloat = 0
+    """In tuning, what a word costs for being neutral where an emotion is requested."""
+    reverse_share: float = Field(default=0.1, ge=0, le=0.5)
+    """The share of tuning in which the generator learns to guess the message from the reply, for rerank.reverse."""
+    lexicon: str | None = None
+    """A table with word, valence, arousal and dominance, each from 0 to 1. If unset, the scorer rates each word."""
+
+
+class Ratings(Section):
+    replies: Inputs = []
+    """The two files that `reg compare` made the sheet from."""
+    sheets: Inputs = []
+    """The filled sheets."""
+
+
+class Reward(Section):
+    samples: int = Field(default=4, ge=2, le=64)
+    """Replies sampled for each context. Their mean reward is the baseline."""
+    temperature: PositiveFloat = 0.8
+    """Of those samples."""
+    max_tokens: int = Field(default=32, ge=1, le=MAX_TOKENS)
+    """A sample is cut at this length, and so is the interlocutor's answer."""
+    kl_weight: NonNegativeFloat = 0.1
+    """How firmly the generator is held near its start."""
+    likelihood_weight: NonNegativeFloat = 0
+    """How much it learns the true replies meanwhile."""
+    critic_examples: PositiveInt = 1920
+    """How many examples the discriminator or the interlocutor learns from first."""
+    candidates: int = Field(default=2, ge=0, le=16)
+    """How many retrieved replies the discriminator reads."""
+    discriminator_learning_rate: PositiveFloat = 1e-4
+    """Its encoder's peak rate."""
+    interlocutor: str | None = None
+    """A Hugging Face chat model, or an earlier intention's run, which has one. If unset, one is trained."""
+    words: Inputs = []
+    """For intention=words: those that the speaker should come to say."""
+
+
+class Guards(Section):
+    """How far validation replies may move from the starting model's before tuning by reward stops."""
+
+    commonest: PositiveFloat = 10
+    """Points that the most frequent reply's share may gain."""
+    diversity: Share = 0.7
+    """The share of Dist-2 that must remain."""
+    echo: PositiveFloat = 8
+    """Points that the share of word triples copied from the dialogue may gain."""
+    length: float = Field(default=1.4, gt=1)
+    """The factor by which replies may grow."""
+    own_words: PositiveFloat = 10
+    """Points that the share of replies which say one of reward.words may gain."""
+
+
 class Tagger(Section):
     start: str = "fast"
     """The tagger to adapt (fast, accurate or a folder), or a Hugging Face name or folder of a BERT encoder."""
@@ -178,6 +255,8 @@ class Decoding(Section):
     """A lower one for replies with a requested level, which a forced second sentence often spoils."""
     guard_sentiment: bool = False
     """Where a sentiment is requested, forbid the words that VADER's lexicon counts against it."""
+    affect_sampling: NonNegativeFloat = 0
+    """What a likely word's logit gains for suiting a requested emotion, the first time. It needs torch, and is slow."""
     courtesies: bool = False
     """Give a bare greeting, thanks or goodbye a fixed answer. For corpora that have few of them."""
     max_tokens: int = Field(default=48, ge=1, le=MAX_TOKENS)
@@ -207,12 +286,33 @@ class Rerank(Section):
     """For its length, as a share of 16 words and marks. Any beyond those earn nothing."""
     levels: float = 1.0
     """For each requested level that the tagger finds."""
+    emotion: float = 1.0
+    """Against its distance from a requested emotion."""
+    likelihood: float = 0
+    """For the generator's log-probability of it, by the token."""
+    reverse: float = 0
+    """For that of the user's message, given the candidate. It needs a run with affect."""
     echo: float = 0.3
     """Against the share of word triples copied from the dialogue."""
     repetition: float = 0.5
     """Against the share of word pairs copied from our own earlier replies."""
     untidy: float = 0.15
     """Against a missing capital, apostrophe or final mark."""
+
+
+class Search(Section):
+    """These matter only once `--search` names where to search."""
+
+    query: Literal["written", "message"] = "written"
+    """Search with the query that the model writes, if it writes one, or always with the user's last message."""
+    passages: int = Field(default=1, ge=1, le=5)
+    """How many of the best passages the run's generator reads."""
+    min_similarity: float = Field(default=0.25, ge=-1, le=1)
+    """A passage with a lower cosine to the query and the message counts as not found."""
+    timeout_seconds: float = Field(default=3, gt=0, le=60)
+    """How long a search of the web may take."""
+    notice: str = "I couldn't look that up."
+    """Starts a reply whose search failed or found nothing."""
 
 
 class Crisis(Section):
@@ -231,6 +331,8 @@ class Llm(Section):
     """An LLM's reply is cut at this length."""
     context_characters: PositiveInt = 12_000
     """It reads this much of a dialogue's end, and as much of the system messages."""
+    passages: int = Field(default=3, ge=1, le=5)
+    """How many of a search's best passages it reads."""
     timeout_seconds: PositiveFloat = 50
     """How long a request to it may take."""
     concurrency: PositiveInt = 32
@@ -287,13 +389,21 @@ class Config(Section):
     """auto multiplies in bf16 where the hardware has it. Trained weights stay in fp32."""
     checkpoint_steps: PositiveInt = 100
     """Steps between checkpoints, each with a validation pass."""
+    intention: str | None = None
+    """For `reg tune RUN intention`: length, words, an emotion's name, or a function as module:name."""
     data: Data = Data()
     prompt: Prompt = Prompt()
     retriever: Retriever = Retriever()
     g1: G1 = G1()
     joint: Joint = Joint()
+    tune: Tune = Tune()
+    affect: Affect = Affect()
+    ratings: Ratings = Ratings()
+    reward: Reward = Reward()
+    guards: Guards = Guards()
     decoding: Decoding = Decoding()
     rerank: Rerank = Rerank()
+    search: Search = Search()
     crisis: Crisis = Crisis()
     llm: Llm = Llm()
     serve: Serve = Serve()
@@ -301,12 +411,16 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
-        for name in ("tagger",) if self.task == "tagger" else ("g1", "joint"):
+        for name in ("tune",) if self.tune.method else ("tagger",) if self.task == "tagger" else ("g1", "joint"):
             stage = getattr(self, name)
             pieces = getattr(stage, "gradient_accumulation", 1)
             if self.workers * pieces > stage.batch_size:
                 factor = f" × {name}.gradient_accumulation" * (pieces > 1)
                 raise ValueError(f"workers{factor} is above {name}.batch_size; each needs an example")
+        if self.tune.fsdp and self.tune.method in ("adversarial", "intention", "search"):
+            raise ValueError(f"tune.fsdp does not work with {self.tune.method}; for a large model, use tune.lora_rank")
+        if (self.intention or self.reward.words) and self.tune.method != "intention":
+            raise ValueError("intention and reward.words are for `reg tune RUN intention`")
         if not self.prompt.levels and self.joint.teacher in ("tokens", "likelihood"):
             raise ValueError("prompt.levels=false leaves G1 nothing to tell candidates by; set joint.teacher=text")
         if self.prompt.exemplars > self.joint.candidates:

@@ -2,18 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import ValidationError
 
-from reg.config import Config, Section
+from reg.config import AT_REPLY_TIME, OWN_INDEX, Config, Method, Section
 from reg.corpus.options import assignments
 from reg.errors import InputError, first_problem, unknown
 
 S = TypeVar("S", bound=Section)
 _MAPS = ("data.columns", "data.roles")
 """The keys below these are the user's own."""
+_FOR_TUNING = ("tune.", "affect.", "ratings.", "reward.", "guards.", "intention", "data.knowledge")
+_SETTLED = ("task", "prompt.", "retriever.", "g1.", "joint.", "tagger.", "data.tagger")
+_KEPT = (*_SETTLED, *AT_REPLY_TIME, "data.redact")
 
 # The wheel carries the presets inside the package; a checkout has them beside it.
 _PRESETS = next(p / "configs" for p in Path(__file__).parents[:2] if (p / "configs").is_dir())
@@ -32,7 +35,29 @@ class _Loader(yaml.SafeLoader):
 
 def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """Read a preset or a YAML file, and apply KEY=VALUE overrides."""
-    presets = {path.stem: path for path in sorted(_PRESETS.glob("*.yaml"))}
+    if source in get_args(Method) and not Path(source).is_file():
+        raise InputError(f"{source}: tunes a finished run; use `reg tune RUN {source} --out NEW_RUN`")
+    values = _read(source, _PRESETS) | parse_overrides(overrides)
+    if other := next((key for key in values if key.startswith(_FOR_TUNING)), None):
+        raise InputError(f"{other}: is for `reg tune`; train a run without it first")
+    return validated(Config, values)
+
+
+def load_tuning(run: Config, source: str, overrides: Sequence[str] = ()) -> Config:
+    """The run's config, less what held only for its own training, under a tuning preset or file and the overrides."""
+    changes = _read(source, _PRESETS / "tunes") | parse_overrides(overrides)
+    if other := next((key for key in changes if key.startswith(_SETTLED) and key not in AT_REPLY_TIME), None):
+        raise InputError(f"{other}: was settled when the run was trained; tuning has its own keys, under tune")
+    kept = {key: value for key, value in flatten(run.model_dump()).items() if key.startswith(_KEPT)}
+    stage = {f"tune.{key}": getattr(run.joint, key) for key in ("frozen_layers", "lora_rank", "balance")}
+    config = validated(Config, kept | stage | {"data.train": OWN_INDEX} | changes)
+    if not config.tune.method:
+        raise InputError(f"{source}: lacks tune.method; set it to one of {', '.join(get_args(Method))}")
+    return config
+
+
+def _read(source: str, folder: Path) -> dict[str, Any]:
+    presets = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
     path = presets.get(source, Path(source))
     if not path.is_file():
         raise InputError(f"{source}: no such config file or preset; the presets are {', '.join(presets)}")
@@ -42,7 +67,7 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
         raise InputError(f"{source}: not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise InputError(f"{source}: expected lines of `key: value`, as in the presets")
-    return validated(Config, flatten(values) | parse_overrides(overrides))
+    return flatten(values)
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from reg.config import AT_REPLY_TIME, Config
+from reg.attributes.emotions import DIMENSIONS
+from reg.config import AT_REPLY_TIME, Config, Method
 from reg.configuring import flatten, validated
 from reg.errors import InputError, first_problem
 from reg.storage import Location, PathLike
@@ -15,6 +16,14 @@ FORMAT = 3
 """Each format has only added keys, whose defaults describe the earlier runs, so those open as they are."""
 MANIFEST = "manifest.json"
 WORK = "work"
+
+
+class Tuning(BaseModel):
+    method: Method
+    of_run: str
+    """The id of the run that it started from."""
+    intention: str | None = None
+    """What the replies were tuned to bring the user to. It is only ever shown, even if it names a function."""
 
 
 class Manifest(BaseModel):
@@ -36,6 +45,12 @@ class Manifest(BaseModel):
     """The ids of conversations that were taken out of the index, and must stay out."""
     removed_digests: list[str] = []
     """To know those conversations under other ids."""
+    tunings: list[Tuning] = []
+    """Each `reg tune` that led to this run, the earliest first."""
+
+    @property
+    def intention(self) -> str | None:
+        return "; ".join(one.intention for one in self.tunings if one.intention) or None
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,9 @@ class Run:
         folder = where if isinstance(where, Location) else Location.of(where)
         if not (folder / MANIFEST).exists():
             if (folder / WORK / "job.json").exists():
-                raise InputError(f"{where}: this run is not finished; repeat its `reg train` command to resume it")
+                raise InputError(
+                    f"{where}: this run is not finished; repeat its `reg train` or `reg tune` command to resume it"
+                )
             raise InputError(f"{where}: not a run, as it has no {MANIFEST}; give the --out folder of `reg train`")
         try:
             stored = (folder / MANIFEST).read_json()
@@ -76,10 +93,13 @@ class Run:
         if other := next((key for key in overrides if not key.startswith(AT_REPLY_TIME)), None):
             raise InputError(
                 f"{other}: a finished run takes only decoding keys, such as decoding.temperature=0.7, "
-                "and those of rerank, crisis, llm and serve"
+                "and those of rerank, search, crisis, llm and serve"
             )
         cap = {"llm.max_tokens": overrides["decoding.max_tokens"]} if "decoding.max_tokens" in overrides else {}
-        return validated(Config, flatten(self.manifest.config.model_dump()) | cap | dict(overrides))
+        config = validated(Config, flatten(self.manifest.config.model_dump()) | cap | dict(overrides))
+        if config.rerank.reverse:
+            self.check_was_tuned("affect", "rerank.reverse")
+        return config
 
     @property
     def has_generator(self) -> bool:
@@ -88,6 +108,23 @@ class Run:
     def check_can_reply(self, has_llm: bool) -> None:
         if not (has_llm or self.has_generator):
             raise InputError(f"{self.folder}: has a retriever and no generator; add --llm-url and --llm-model")
+
+    def was_tuned(self, method: Method) -> bool:
+        return any(one.method == method for one in self.manifest.tunings)
+
+    def check_was_tuned(self, method: Method, wish: str) -> None:
+        """The message names no path, since the service passes it on."""
+        if not self.was_tuned(method):
+            raise InputError(f"{wish}: this run has no {method}; add it with `reg tune RUN {method} --out NEW_RUN`")
+
+    def check_request(self, request: Mapping[str, Any], has_llm: bool) -> None:
+        """An LLM needs no tuning to be asked for an emotion."""
+        if not has_llm and request.keys() & set(DIMENSIONS):
+            self.check_was_tuned("affect", "emotion")
+
+    def check_can_search(self, has_llm: bool) -> None:
+        if not has_llm:
+            self.check_was_tuned("search", "search")
 
     @property
     def shards(self) -> list[Location]:

@@ -94,7 +94,10 @@ def test_control_tokens_leave_a_separate_output_matrix_alone(tiny, folder):
 @both_kinds
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_engines_agree_in_fp32(folder, prompts, device):
-    fast, slow = CTranslate2Engine(folder / "fp32", prompts, device), TorchEngine(folder / "generator", prompts, device)
+    fast, slow = (
+        CTranslate2Engine(folder / "fp32", prompts, device),
+        TorchEngine(Generator.load(folder / "generator").to(device), prompts),
+    )
     texts = ["my day", "i am so happy for you", "what", "it is a good time to"]
     sources, targets = [prompts.source(dialogue(t), *PLAN) for t in texts], [prompts.target(t) for t in texts]
     decoding = config.Decoding(min_tokens=3, max_tokens=10)
@@ -123,7 +126,10 @@ def test_the_text_teacher_prefers_the_candidate_nearest_the_true_reply():
 
 @both_kinds
 def test_the_engines_propose_alike_and_avoid_what_they_are_told_to(folder, prompts):
-    fast, slow = CTranslate2Engine(folder / "fp32", prompts, "cpu"), TorchEngine(folder / "generator", prompts, "cpu")
+    fast, slow = (
+        CTranslate2Engine(folder / "fp32", prompts, "cpu"),
+        TorchEngine(Generator.load(folder / "generator"), prompts),
+    )
     sources = [prompts.source(dialogue(text), *PLAN) for text in ("my day", "i am so happy for you")]
     decoding = config.Decoding(candidates=3, min_tokens=3, max_tokens=5, no_repeat_tokens=0)
     avoid = fast.generate(sources, decoding)[0]
@@ -141,7 +147,7 @@ def test_a_watcher_hears_each_reply_under_its_own_number_and_can_end_it(folder, 
     decoding = config.Decoding(min_tokens=3, max_tokens=6)
     for engine in (
         CTranslate2Engine(folder / "fp32", prompts, "cpu"),
-        TorchEngine(folder / "generator", prompts, "cpu"),
+        TorchEngine(Generator.load(folder / "generator"), prompts),
     ):
         heard = {}
 

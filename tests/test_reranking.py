@@ -10,10 +10,9 @@ from reg import config
 from reg.attributes.sentiment import valence, works_against
 from reg.bot import Bot, Replier
 from reg.generation.jobs import Draft, Wishes
-from reg.generation.reranking import Reranker, agreement, copied, without_repeats
+from reg.generation.reranking import agreement, copied, without_repeats
 from reg.generation.stock import AN_AI, stock_answer
 from reg.generation.words import words_of
-from reg.retrieval.encoder import Encoder
 from reg.run import Run
 
 RUN = Run.open(RELEASED / "1/run")
@@ -49,8 +48,8 @@ def test_merits_by_hand():
 def test_each_merit_can_overturn_the_generators_order(merit, worse, better, changes):
     def chosen(weight):
         weights = config.Rerank(**dict.fromkeys(MERITS, 0) | {"order": 1e-4, merit: weight})
-        reranker = Reranker(weights, Encoder.load(RUN.folder / "retriever"), RUN.folder / "tagger")
-        return reranker.best(replace(DRAFT, **changes), [worse, better])
+        reranker = Replier(RUN).writer.reranker
+        return reranker.best(weights, replace(DRAFT, **changes), [], [worse, better])
 
     assert (chosen(0), chosen(1)) == (0, 1)
 

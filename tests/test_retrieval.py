@@ -47,7 +47,10 @@ def test_augmentation_swaps_at_its_rate_and_never_draws_the_own_conversation(cha
 
 def test_the_score_by_hand():
     plan = Plan(
-        np.array([[2, 0, 0, 2]]), np.array([[False, False, False, True]]), *np.array([[[0.8, 0.2]], [[0.2, 0.8]]])
+        np.array([[2, 0, 0, 2]]),
+        np.array([[False, False, False, True]]),
+        *np.array([[[0.8, 0.2]], [[0.2, 0.8]]]),
+        *np.zeros((2, 1, 0)),
     )
     [key] = scoring.keys(np.array([[0.6, 0.8]]), np.array([[0, 0, 0, 0]]), np.array([[0.5, 0.5]]))
     config = Retriever(level_weight=0.25, feeling_weight=2, clash_weight=0.5)

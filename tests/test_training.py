@@ -18,7 +18,7 @@ from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import Shard, to_column
 from reg.run import Run
 from reg.training.candidates import load_shard
-from reg.training.examples import RetrievalExamples
+from reg.training.examples import TeacherExamples
 
 
 def test_the_run_is_complete_and_tidy(run, training):
@@ -89,7 +89,7 @@ def test_no_training_example_gets_a_candidate_from_its_own_conversation(run):
     pairs = pq.read_table(run / "index/1/shard-0000/exemplars.parquet")
     vectors = Encoder.load(stored.folder / "retriever").embed(pairs["context"].to_pylist())
     shards = hosted_here(map(load_shard, stored.shards))
-    build = RetrievalExamples(config, stored.folder, shards, stored.folder, stored.folder / "generator", "cpu")
+    build = TeacherExamples(config, stored.folder, stored.folder, stored.folder / "generator", "cpu", shards)
     examples = build(pairs.append_column("vector", to_column(vectors)), np.random.default_rng(0))
 
     shard = Shard.load(stored.shards[0])

@@ -1,8 +1,9 @@
-"""An OpenAI-compatible server that misbehaves when the last message tells it to."""
+"""Servers that misbehave when they are told to: an OpenAI-compatible one, by the last message, and a search engine."""
 
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
 
 WORDS = ["Oh", " no,", " that", " is", " hard."]
 
@@ -53,3 +54,26 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class Searx(Upstream):
+    """A SearXNG instance, which misbehaves when the query tells it to."""
+
+    def __init__(self, results):
+        super().__init__()
+        self.RequestHandlerClass, self.results, self.url = _SearchHandler, results, self.url.removesuffix("/v1")
+
+
+class _SearchHandler(_Handler):
+    def do_GET(self):
+        parts = urlsplit(self.path)
+        self.server.seen.append((parts.path, fields := dict(parse_qsl(parts.query))))
+        query = fields.get("q", "")
+        self.send_response(int(query) if query.isdecimal() else 200)
+        self.send_header("Location", "/elsewhere")
+        self.end_headers()
+        while query == "slowly" and not self.server.release.wait(0.05):
+            self.wfile.write(b" ")
+        if query == "hugely":
+            self.wfile.write(b" " * 3_000_000)
+        self._send("<html>" if query == "nonsense" else {"results": [] if query == "nothing" else self.server.results})

@@ -1,4 +1,24 @@
-"""Which emotion labels are pleasant and which are not."""
+"""Emotions: as points of valence, arousal and dominance that a caller can ask for, and as a corpus's labels."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from reg.errors import InputError, unknown
+
+DIMENSIONS = ("valence", "arousal", "dominance")
+NAMED = {
+    "joy": (0.9, 0.7, 0.65),
+    "sadness": (0.15, 0.35, 0.35),
+    "anger": (0.1, 0.85, 0.6),
+    "fear": (0.2, 0.65, 0.3),
+    "surprise": (0.65, 0.95, 0.5),
+    "calm": (0.65, 0.15, 0.6),
+    "neutral": (0.5, 0.3, 0.55),
+}
+NEUTRAL = np.array(NAMED["neutral"], dtype=np.float32)
+Emotion = str | Mapping[str, float | None]
 
 # EmpatheticDialogues' labels. Anticipating, nostalgic, sentimental and surprised are of neither polarity.
 _POSITIVE = "caring confident content excited faithful grateful hopeful impressed joyful prepared proud trusting"
@@ -12,3 +32,45 @@ _POLARITY = dict.fromkeys(_POSITIVE.split(), 1) | dict.fromkeys(_NEGATIVE.split(
 def polarity(label: str | None) -> int:
     """1, -1, or 0 for a label that is neither or unknown."""
     return _POLARITY.get((label or "").lower(), 0)
+
+
+def parse_emotion(emotion: Emotion | None) -> dict[str, float]:
+    """The dimensions that a caller asks for. A name asks for all three."""
+    if isinstance(emotion, str):
+        if (point := NAMED.get(emotion.strip().lower())) is None:
+            raise InputError(f"unknown emotion {emotion[:80]!r}: use one of {', '.join(NAMED)}, or give a valence")
+        return dict(zip(DIMENSIONS, point, strict=True))
+    if not isinstance(emotion, Mapping | None):
+        raise InputError('emotion must be a name such as "joy", or values such as {"valence": 0.8}')
+    wanted: dict[str, float] = {}
+    for typed, value in (emotion or {}).items():
+        if (name := str(typed).strip().lower()) not in DIMENSIONS:
+            raise unknown("dimension of emotion", typed, DIMENSIONS)
+        if value is not None:
+            if isinstance(value, bool) or not isinstance(value, int | float | np.floating) or not 0 <= value <= 1:
+                raise InputError(f"{name} must be a number from 0 to 1")
+            wanted[name] = float(value)
+    return wanted
+
+
+def parse_typed_emotion(text: str | None) -> dict[str, float]:
+    """As on a command line: `joy`, `valence=0.8,arousal=0.2`, or the JSON that the service takes."""
+    if text is None or not any(mark in text for mark in "=:"):
+        return parse_emotion(text)
+    words = text.translate(str.maketrans("{}\"',=:", "       ")).split()
+    try:
+        values = dict(zip(words[::2], map(float, words[1::2]), strict=True))
+    except ValueError:
+        raise InputError(f"{text[:80]!r}: expected a name, or values such as valence=0.8,arousal=0.2") from None
+    return parse_emotion(values)
+
+
+def to_points(rows: Iterable[Mapping[str, Any]]) -> np.ndarray:
+    """[rows, 3] values, NaN where a row lacks the dimension."""
+    points = [[row.get(name, np.nan) for name in DIMENSIONS] for row in rows]
+    return np.array(points, dtype=np.float32).reshape(-1, len(DIMENSIONS))
+
+
+def to_values(point: Iterable[float]) -> dict[str, float]:
+    """Empty for a point with no dimensions, as a run without affect plans it."""
+    return {name: round(float(value), 3) for name, value in zip(DIMENSIONS, point, strict=False)}

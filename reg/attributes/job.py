@@ -8,6 +8,8 @@ from shutil import copyfileobj
 
 import pyarrow as pa
 
+from reg.attributes import affect
+from reg.attributes.emotions import DIMENSIONS
 from reg.attributes.model import Model
 from reg.attributes.output import Output
 from reg.attributes.summary import Summary, column_of
@@ -33,6 +35,7 @@ class Job:
     out: str
     options: Options
     tagger: str
+    with_affect: bool = False
     overwrite: bool = False
     skip_bad_rows: bool = False
     by: str | None = None
@@ -47,7 +50,7 @@ class Job:
         with out.held() as claim, connect(address) as cluster:
             out.check(self.overwrite)  # another job may have finished while this one waited its turn
             cluster.require_shared(claim.file, f"--out {self.out}")
-            keep = partial(_kept, out.work / "pairs", self.by)
+            keep = partial(_kept, out.work / "pairs", self.by, self.with_affect)
             read = stage(files, self.options, out.work, keep, spread_for(files, cluster), self.skip_bad_rows)
             for layout, name in list(read.layouts.items())[:5]:
                 say(printable(f"{name} has {layout}", 500))
@@ -55,13 +58,13 @@ class Job:
             say(f"Read {printable(read.tally.line(), 1000)}")
 
             pairs, sizes = zip(*(one for group in read.results for one in group), strict=True)
-            done = [out.work / model.name / file.name for file in pairs]
-            if not set(done) <= set((out.work / model.name).children()):
-                cluster.persist(
-                    partial(tag_parts, model, out.work / "taggers" / model.name, pairs, done, sizes, cluster)
-                )
+            folder = out.work / (model.name + "-affect" * self.with_affect)
+            done, scorer = [folder / file.name for file in pairs], affect.Scorer if self.with_affect else None
+            if not set(done) <= set(folder.children()):
+                home = out.work / "taggers" / model.name
+                cluster.persist(partial(tag_parts, model, home, pairs, done, sizes, cluster, scorer=scorer))
 
-            schema = _tagged(read.schema)
+            schema = _tagged(read.schema, self.with_affect)
             summary = Summary(read.tally, model.name, schema, self.by)
             finish = partial(_finish, out, done, schema, summary, read.rejects, report is not None, claim)
             summary = cluster.persist(lambda: cluster.call(finish, Crew(1, threads=1)))
@@ -90,12 +93,14 @@ class Job:
         return file
 
 
-def _tagged(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([*without_tags(schema.empty_table()).schema, *tagged.TAGS])
+def _tagged(schema: pa.Schema, with_affect: bool) -> pa.Schema:
+    if with_affect and (taken := [name for name in schema.names if name.lower() in DIMENSIONS]):
+        raise InputError(f"--affect: the input has a column {taken[0]} already; rename it, or leave --affect out")
+    return pa.schema([*without_tags(schema.empty_table()).schema, *tagged.TAGS, *affect.COLUMNS * with_affect])
 
 
-def _kept(folder: Location, by: str | None, corpus: Corpus) -> list[Part]:
-    column_of(by, _tagged(corpus.schema).names)  # refuse a wrong --by before the long work
+def _kept(folder: Location, by: str | None, with_affect: bool, corpus: Corpus) -> list[Part]:
+    column_of(by, _tagged(corpus.schema, with_affect).names)  # refuse a wrong --by before the long work
     return [stored(without_tags(batch), folder) for batch in corpus.batches(PART_PAIRS)]
 
 

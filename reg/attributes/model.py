@@ -77,3 +77,11 @@ class Model:
         card = self.card | {"format": FORMAT if self.network else 1, "vocabulary": self.ngrams.vocabulary}
         for name, data in (self._files | {CARD: json.dumps(card).encode()}).items():
             (folder / name).write_bytes(data)
+
+
+def with_bundled_embeddings(folder: Location) -> Network:
+    """No bundled network trains its embeddings, so the others borrow the tagger's, with its tokenizer."""
+    tagger = Network.load(Location.of(BUNDLED / "accurate"))
+    embeddings = {name: value for name, value in tagger.weights.items() if name.startswith("bert.embeddings.")}
+    layers = safetensors.numpy.load((folder / "layers.safetensors").read_bytes())
+    return Network((folder / "network.json").read_json(), embeddings | layers, tagger.tokenizer)

@@ -1,4 +1,4 @@
-"""The planner: from a context alone, the levels that its reply should have and the emotion that the user feels."""
+"""The planner: from a context alone, the levels and the emotion that its reply should have, and what the user feels."""
 
 import re
 import zlib
@@ -11,10 +11,11 @@ from typing import Self
 import numpy as np
 import safetensors.torch
 import torch
+from sklearn.linear_model import Ridge
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from reg.attributes.emotions import polarity
+from reg.attributes.emotions import DIMENSIONS, polarity
 from reg.attributes.levels import ATTRIBUTES, LEVELS, UNSET, one_hot
 from reg.attributes.sentiment import plain, sentiment_score
 from reg.corpus.pairs import Dialogue
@@ -26,6 +27,8 @@ MAX_EMOTIONS = 64
 _BUCKETS = 2**15
 _CUES = 13
 _EPOCHS = 8
+_PLAIN_VALENCE = (0.4, 0.6)
+_RIDGE = 300
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,13 @@ class Plan:
     """[dialogues, emotions] the predicted chance of each emotion; no columns if the corpus had no labels."""
     clash: np.ndarray
     """[dialogues, emotions] the predicted chance that the user feels something of the opposite polarity to each."""
+    emotion: np.ndarray
+    """[dialogues, 3] the reply's: as requested, and predicted for the rest. No columns in a run without affect."""
+    emotion_requested: np.ndarray
+
+    def emotion_of(self, row: int) -> list[tuple[float, bool]]:
+        """As a prompt takes it."""
+        return list(zip(self.emotion[row].tolist(), self.emotion_requested[row].tolist(), strict=True))
 
 
 def cues(dialogue: Dialogue) -> list[float]:
@@ -67,12 +77,14 @@ class Planner(nn.Module):
     centre: Tensor
     prior: Tensor
     polarity: Tensor
+    affect: Tensor
 
-    def __init__(self, width: int, emotions: int) -> None:
+    def __init__(self, width: int, emotions: int, dimensions: int = 0) -> None:
         super().__init__()
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("prior", torch.zeros(len(COMBINATIONS)))
         self.register_buffer("polarity", torch.zeros(emotions))
+        self.register_buffer("affect", torch.zeros(width + 1, dimensions))
         self.hidden = nn.Sequential(nn.Dropout(0.15), nn.Linear(width, 256), nn.GELU(), nn.Dropout(0.5))
         self.each_level = nn.Linear(256, len(ATTRIBUTES) * len(LEVELS))
         self.each_combination = nn.Linear(256, len(COMBINATIONS))
@@ -92,15 +104,31 @@ class Planner(nn.Module):
         return self.prior + by_level + self.each_combination(hidden) / 2, emotions
 
     @torch.no_grad()
-    def plan(self, dialogues: Sequence[Dialogue], vectors: np.ndarray, requests: np.ndarray | None = None) -> Plan:
-        """Complete `requests` ([dialogues, 4], UNSET where free) with the likeliest levels that go with them."""
-        if requests is None:
-            requests = np.full((len(dialogues), len(ATTRIBUTES)), UNSET)
-        combinations, emotions = self(*inputs_of(dialogues, vectors))
-        allowed = ((requests[:, None] == COMBINATIONS) | (requests[:, None] == UNSET)).all(axis=2)
-        best = np.where(allowed, combinations.numpy(), -np.inf).argmax(axis=1)
+    def plan(
+        self,
+        dialogues: Sequence[Dialogue],
+        vectors: np.ndarray,
+        requests: np.ndarray | None = None,
+        wanted: np.ndarray | None = None,
+    ) -> Plan:
+        """Complete the levels in `requests` ([dialogues, 4], UNSET where free) and the emotion in `wanted` (NaN)."""
+        requests = np.full((len(dialogues), len(ATTRIBUTES)), UNSET) if requests is None else requests
+        wanted = np.full((len(dialogues), len(DIMENSIONS)), np.nan) if wanted is None else wanted
+        dense, words = inputs_of(dialogues, vectors)
+        combinations, emotions = self(dense, words)
+
+        fixed, (low, high) = requests.copy(), _PLAIN_VALENCE  # the planned sentiment must not belie a wanted valence
+        fixed[:, 0] = np.select(
+            [fixed[:, 0] != UNSET, wanted[:, 0] < low, wanted[:, 0] > high], [fixed[:, 0], 0, 2], UNSET
+        )
+        allowed = ((fixed[:, None] == COMBINATIONS) | (fixed[:, None] == UNSET)).all(axis=2)
+        levels = COMBINATIONS[np.where(allowed, combinations.numpy(), -np.inf).argmax(axis=1)]
+
         feeling, opposed = emotions.softmax(dim=1), (self.polarity.outer(self.polarity) < 0).float()
-        return Plan(COMBINATIONS[best], requests != UNSET, feeling.numpy(), (feeling @ opposed).numpy())
+        likely = ((dense - self.centre) @ self.affect[:-1] + self.affect[-1]).clamp(0, 1).numpy()
+        wanted = wanted[:, : likely.shape[1]]
+        emotion = np.where(np.isnan(wanted), likely, wanted)
+        return Plan(levels, requests != UNSET, feeling.numpy(), (feeling @ opposed).numpy(), emotion, ~np.isnan(wanted))
 
     @classmethod
     def fit(
@@ -144,12 +172,18 @@ class Planner(nn.Module):
             schedule.step()
         return planner.eval()
 
+    def fit_affect(self, dialogues: Sequence[Dialogue], vectors: np.ndarray, emotions: np.ndarray) -> None:
+        """Adds a linear head for the replies' valence, arousal and dominance."""
+        ridge = Ridge(_RIDGE).fit((inputs_of(dialogues, vectors)[0] - self.centre).numpy(), emotions)
+        self.affect = torch.tensor(np.vstack([ridge.coef_.T, ridge.intercept_]), dtype=torch.float32).contiguous()
+
     def save(self, folder: Location) -> None:
         (folder / "weights.safetensors").write_bytes(safetensors.torch.save(self.state_dict()))
 
     @classmethod
     def load(cls, folder: Location) -> Self:
         weights = safetensors.torch.load((folder / "weights.safetensors").read_bytes())
-        planner = cls(*weights["emotion_weight"].shape)
-        planner.load_state_dict({"polarity": planner.polarity} | weights)  # runs before format 3 have none
+        width, emotions = weights["emotion_weight"].shape
+        planner = cls(width, emotions, weights["affect"].shape[1] if "affect" in weights else 0)
+        planner.load_state_dict({"polarity": planner.polarity, "affect": planner.affect} | weights)  # new in format 3
         return planner.eval()

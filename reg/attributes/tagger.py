@@ -7,6 +7,8 @@ import numpy as np
 from joblib import cpu_count
 from scipy.special import softmax
 
+from reg.attributes.affect import Scorer
+from reg.attributes.emotions import to_values
 from reg.attributes.levels import EMPATHY, LEVELS
 from reg.attributes.model import Model
 from reg.attributes.network import OnCpu
@@ -54,11 +56,12 @@ class Judge:
 class Tagger:
     """Tags English replies with four attributes, on the CPU.
 
-    `model` is "fast", "accurate", "ngrams", or the folder or URI of a trained tagger or of a run.
+    `model` is "fast", "accurate", "ngrams", or the folder or URI of a trained tagger or of a run. `affect` adds each
+    reply's valence, arousal and dominance.
     """
 
-    def __init__(self, model: PathLike = "fast") -> None:
-        self._judge = Judge(Model.find(model))
+    def __init__(self, model: PathLike = "fast", *, affect: bool = False) -> None:
+        self._judge, self._scorer = Judge(Model.find(model)), Scorer(threads=min(cpu_count(), 8)) if affect else None
 
     def tag(
         self, contexts: Iterable[str | Iterable[Mapping[str, Any]]], replies: Iterable[str]
@@ -72,7 +75,11 @@ class Tagger:
         for number, reply in enumerate(replies):
             if not isinstance(reply, str):
                 raise InputError(f"replies[{number}] is {type(reply).__name__}; each reply must be a text")
-        return self._judge.tag(messages, [reply.encode(errors="replace").decode() for reply in replies])
+        replies = [reply.encode(errors="replace").decode() for reply in replies]
+        rows = self._judge.tag(messages, replies)
+        if self._scorer and rows:
+            return [row | to_values(point) for row, point in zip(rows, self._scorer(replies), strict=True)]
+        return rows
 
 
 def last_message(context: str | Iterable[Mapping[str, Any]]) -> str:

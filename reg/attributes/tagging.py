@@ -1,13 +1,14 @@
 """Tagging parts of a corpus on Ray Data."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from reg.attributes.affect import Scorer
 from reg.attributes.model import Model
 from reg.attributes.tagger import Judge
 from reg.cluster.crew import Crew
@@ -47,8 +48,9 @@ def tag_parts(
     cluster: Cluster,
     keep_others: bool = True,
     may_use_gpus: bool = True,
+    scorer: Callable[[], Scorer] | None = None,
 ) -> None:
-    """The model goes through `work`, where every node can reach it."""
+    """The model goes through `work`, where every node can reach it. A `scorer` adds the columns of affect."""
     model.save(work)
     cluster.crew(1)  # waits for a free node, or refuses
     nodes = cluster.nodes(free=True)
@@ -56,17 +58,24 @@ def tag_parts(
     on_gpus = sum(min(node.cores, ACTORS_PER_GPU * node.gpus) for node in nodes)
     if may_use_gpus and on_gpus and model.network and cluster.has_gpus(1):
         crew = Crew(on_gpus, threads=1, gpus=1 / ACTORS_PER_GPU)
-    run_pass("Tagging", partial(_Tagger, work, sources, targets, crew.device, keep_others), targets, sizes, crew)
+    tagger = partial(_Tagger, work, sources, targets, crew.device, keep_others, scorer)
+    run_pass("Tagging", tagger, targets, sizes, crew)
 
 
 class _Tagger:
     def __init__(
-        self, model: Location, sources: Sequence[Location], targets: Sequence[Location], device: str, keep_others: bool
+        self,
+        model: Location,
+        sources: Sequence[Location],
+        targets: Sequence[Location],
+        device: str,
+        keep_others: bool,
+        scorer: Callable[[], Scorer] | None,
     ) -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self._sources, self._targets, self._keep_others = sources, targets, keep_others
-        self._judge = Judge(Model.load(model), threads=1, device=device)
+        self._judge, self._scorer = Judge(Model.load(model), threads=1, device=device), scorer() if scorer else None
 
     def __call__(self, number: int) -> None:
-        pairs = self._sources[number].read_table(use_threads=False)
-        self._targets[number].write_table(with_tags(pairs, self._judge, self._keep_others))
+        pairs = with_tags(self._sources[number].read_table(use_threads=False), self._judge, self._keep_others)
+        self._targets[number].write_table(self._scorer.added_to(pairs) if self._scorer else pairs)

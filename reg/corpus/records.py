@@ -16,9 +16,10 @@ from reg.storage import Location
 Record = TypeVar("Record", bound=BaseModel)
 
 
-def read_records(name: str, kind: type[Record]) -> list[tuple[str, Record]]:
+def read_records(where: str | Location, kind: type[Record]) -> list[tuple[str, Record]]:
     """Each row, after its place for messages."""
-    if (file := Location.of(name)).size() is None:
+    name, file = str(where), where if isinstance(where, Location) else Location.of(where)
+    if file.size() is None:
         raise InputError(f"{name}: no such file; check the path")
     needed = [field for field, about in kind.model_fields.items() if about.is_required()]
 

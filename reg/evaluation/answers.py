@@ -17,19 +17,26 @@ class Answers:
     def __init__(self, replier: Replier, wishes: Wishes) -> None:
         self._replier, self._wishes = replier, wishes
         self.replies: list[Reply] = []
-        self.top_exemplars: list[dict[str, Any]] = []
+        self.drafts: list[Draft] = []
         self.losses: list[tuple[float, int]] = []
 
     def add(self, drafts: list[Draft], references: list[str]) -> None:
-        replier = self._replier
-        self.top_exemplars += [draft.exemplars[0] for draft in drafts]
+        replier, drafts = self._replier, list(drafts)
+
+        def reply_to(rows: list[int]) -> list[Reply]:
+            for row, grounded in zip(rows, replier.ground([drafts[row] for row in rows]), strict=True):
+                drafts[row] = grounded.result()
+            return replier.write([drafts[row] for row in rows], [self._wishes] * len(rows))
+
         if replier.writer:
-            self.replies += replier.screened(
-                [draft.dialogue for draft in drafts],
-                lambda rows: replier.write([drafts[row] for row in rows], [self._wishes] * len(rows)),
-            )
+            self.replies += replier.screened([draft.dialogue for draft in drafts], reply_to)
+        self.drafts += drafts
         if isinstance(replier.writer, LocalWriter):
             self.losses += losses(replier.writer, drafts, references)
+
+    @property
+    def top_exemplars(self) -> list[dict[str, Any]]:
+        return [draft.exemplars[0] for draft in self.drafts]
 
     @property
     def texts(self) -> list[str]:

@@ -11,7 +11,7 @@ from reg.attributes.tagger import Judge
 from reg.bot import BATCH, Replier
 from reg.corpus.pairs import Pair
 from reg.errors import InputError
-from reg.evaluation import text
+from reg.evaluation import grounding, text
 from reg.evaluation.answers import Answers
 from reg.evaluation.reply_files import Answer, Turn
 from reg.evaluation.retrieval import Exemplars
@@ -60,6 +60,8 @@ def evaluate(replier: Replier, pairs: Sequence[Pair]) -> dict[str, Any]:
         }
         levels = (to_codes(judge.tag(messages, written[mode])) for mode in ("steered", "planned"))
         results["obedience"] = obedience(truth, *levels)
+        if replier.search:
+            results["search"] = {"planned": grounding.measure(modes["planned"], pairs)}
     return results | {
         "retrieval": {name: exemplars.measure(pairs, topics, truth, *rows) for name, rows in found.items()}
     }

@@ -27,6 +27,9 @@ def _as_messages(context: Any) -> Any:
     ]
 
 
+Context = Annotated[list[Message], BeforeValidator(_as_messages)]
+
+
 def _as_id(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -37,7 +40,9 @@ class Answer(BaseModel):
     conversation_id: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1), BeforeValidator(_as_id)]
     turn: int
     reply: Annotated[str, BeforeValidator(lambda text: "" if text is None else text)]
-    context: Annotated[list[Message], BeforeValidator(_as_messages)] = []
+    context: Context = []
+    request: Annotated[dict[str, Any], BeforeValidator(lambda value: value if isinstance(value, dict) else {})] = {}
+    """What `reg generate` was asked for. Another system's column of this name is not ours."""
 
     @property
     def dialogue(self) -> Dialogue:

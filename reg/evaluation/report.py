@@ -21,11 +21,24 @@ _INDEX_BYTES = 2**28
 """Of a larger index, the report uses only the first shards."""
 _CURVES = {
     ("g1", "loss"): "G1: cross-entropy",
+    ("joint", "loss"): "G2: cross-entropy",
     ("joint", "cross_entropy"): "G2: cross-entropy",
     ("joint", "kl"): "Retriever: KL from the teacher",
     ("joint", "teacher_entropy"): "Teacher's entropy (dashed: flat)",
     ("joint", "distinct_exemplars"): "Distinct top exemplars in a batch",
     ("joint", "topic_drift"): "Encoder's drift from untrained",
+    ("interlocutor", "loss"): "Interlocutor: cross-entropy",
+    ("discriminator", "accuracy"): "Discriminator's accuracy, in pre-training",
+    ("tune", "loss"): "Cross-entropy",
+    ("tune", "cross_entropy"): "Cross-entropy",
+    ("tune", "neutrality"): "Neutrality of the words",
+    ("tune", "reward"): "Reward (dashed: valid at the start)",
+    ("tune", "kl"): "KL from the starting model",
+    ("tune", "accuracy"): "Discriminator's accuracy",
+    ("tune", "dist_2"): "Diversity: Dist-2 (dashed: at the start)",
+    ("tune", "commonest"): "Commonest reply, in percent",
+    ("tune", "echo"): "Words copied from the user, in percent",
+    ("tune", "words"): "Words in a reply",
 }
 
 
@@ -42,6 +55,7 @@ def write_report(run: Run, history: dict[str, list[dict[str, Any]]], valid: pa.T
     page = render(
         "evaluation/report.html.j2",
         manifest=run.manifest,
+        stopped=[record for records in history.values() for record in records if "stopped" in record],
         exemplars=len(exemplars),
         shards=len(used.shards),
         valid_pairs=len(valid),
@@ -57,18 +71,25 @@ def write_report(run: Run, history: dict[str, list[dict[str, Any]]], valid: pa.T
 
 
 def _curves(history: dict[str, list[dict[str, Any]]]) -> dict[tuple[str, str], str]:
-    if history and "kl" not in history["joint"][0]["train"]:
-        return {("g1", "loss"): "G1: cross-entropy", ("joint", "loss"): "G2: cross-entropy"}
-    return _CURVES if history else {}
+    """Those that the history has. A loss with several terms is shown by those."""
+    known = {stage: {*records[-1]["train"], *records[-1].get("valid", ())} for stage, records in history.items()}
+    return {
+        (stage, name): title
+        for (stage, name), title in _CURVES.items()
+        if name in known.get(stage, ()) and (name != "loss" or len(known[stage]) == 1)
+    }
 
 
 def _curve(title: str, history: list[dict[str, Any]], name: str, flat_entropy: float) -> Markup:
     figure = Figure(figsize=(4, 2.7), layout="constrained")
     axes = figure.subplots()
-    windows = np.array_split(np.array([(r["step"], r["train"][name]) for r in history]), min(len(history), 20))
-    axes.plot(*np.array([window.mean(axis=0) for window in windows]).T, color="#3b6ea5", label="train")
-    valid = [(record["step"], record["valid"][name]) for record in history if "valid" in record]
-    axes.plot(*zip(*valid, strict=True), "o", color="#d9822b", label="valid")
+    if name in history[0]["train"]:
+        windows = np.array_split(np.array([(r["step"], r["train"][name]) for r in history]), min(len(history), 20))
+        axes.plot(*np.array([window.mean(axis=0) for window in windows]).T, color="#3b6ea5", label="train")
+    if valid := [(record["step"], record["valid"][name]) for record in history if name in record.get("valid", ())]:
+        axes.plot(*zip(*valid, strict=True), "o", color="#d9822b", label="valid")
+    if (start := history[-1].get("valid", {}).get(f"start_{name}")) is not None:
+        axes.axhline(start, color="grey", linestyle="--")
     if name == "teacher_entropy":
         axes.axhline(flat_entropy, color="grey", linestyle="--")
     if name == "distinct_exemplars":

@@ -8,6 +8,7 @@ TITLES = {
     "replies": "Replies (planned: nothing known of the true reply; steered: its levels requested, and no reranking)",
     "levels": "Replies with the true reply's level, in percent",
     "obedience": "Requested levels found in the reply, in percent (no reranking; decoding.guard_sentiment applies)",
+    "search": "Search, in percent (knowledge F1 and recall need a passage column)",
     "retrieval": "The top exemplar, in percent but for topic similarity",
 }
 _NOTES = {
@@ -20,6 +21,9 @@ _NAMES = {
     "rouge_l": "ROUGE-L",
     "dist_1": "Dist-1",
     "dist_2": "Dist-2",
+    "f1": "F1",
+    "knowledge_f1": "knowledge F1",
+    "recall_5": "recall@5",
     "reg": "REG",
 }
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.activations import NewGELUActivation
+from transformers.modeling_outputs import BaseModelOutput
 
 from reg.config import Prompt
 from reg.generation.prompt import ChatPrompts, PromptBuilder, TokenPrompts
@@ -69,23 +70,31 @@ class Generator(nn.Module):
     def merge_adapters(self) -> None:
         self.model = self.model.merge_and_unload()
 
-    def inputs(self, sources: Sequence[list[int]]) -> dict[str, Tensor]:
-        return {
-            "input_ids": self._padded(sources, self.tokenizer.pad_token_id),
-            "attention_mask": self._padded([[1] * len(source) for source in sources], 0),
-        }
+    def inputs(self, sources: Sequence[list[int]]) -> dict[str, Any]:
+        """An encoder reads a source once, however many replies it gets."""
+        mask = self._padded([[1] * len(source) for source in sources], 0)
+        distinct = {source: number for number, source in enumerate(dict.fromkeys(map(tuple, sources)))}
+        if self.is_chat or len(distinct) == len(sources):
+            return {"input_ids": self._padded(sources, self.tokenizer.pad_token_id), "attention_mask": mask}
+        states = self.model.get_encoder()(**self.inputs(list(map(list, distinct)))).last_hidden_state
+        shared = BaseModelOutput(states[[distinct[tuple(source)] for source in sources]])
+        return {"encoder_outputs": shared, "attention_mask": mask}
 
     def forward(self, sources: Sequence[list[int]], targets: Sequence[list[int]]) -> Tensor:
         """[examples] the negative log-likelihood of each target, summed over its tokens."""
+        return sequence_loss(*self.logits(sources, targets))
+
+    def logits(self, sources: Sequence[list[int]], targets: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+        """Logits [examples, tokens, vocabulary], and the targets as labels [examples, tokens], IGNORED in the gaps."""
         labels = self._padded(targets, IGNORED)
         if self.is_chat:
-            inputs: dict[str, Any] = self.inputs([a + b[:-1] for a, b in zip(sources, targets, strict=True)])
+            inputs = self.inputs([a + b[:-1] for a, b in zip(sources, targets, strict=True)])
             positions = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
             inputs |= {"position_ids": positions, "logits_to_keep": labels.shape[1]}
         else:
             shifted = [[self.model.config.decoder_start_token_id, *target[:-1]] for target in targets]
             inputs = self.inputs(sources) | {"decoder_input_ids": self._padded(shifted, self.tokenizer.pad_token_id)}
-        return sequence_loss(self.model(**inputs, use_cache=False).logits[:, -labels.shape[1] :].float(), labels)
+        return self.model(**inputs, use_cache=False).logits[:, -labels.shape[1] :].float(), labels
 
     def _padded(self, rows: Sequence[list[int]], padding: int) -> Tensor:
         """A chat model's rows end together, so that only the last positions, the replies', need logits."""

@@ -1,12 +1,16 @@
 """One reply on its way from a draft to its words."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from reg.corpus.pairs import Dialogue
+from reg.search.passages import Passage
+
+Request = Mapping[str, Any]
+"""The levels and the dimensions of emotion that a caller asks for, by name."""
 
 
 @dataclass(frozen=True)
@@ -16,12 +20,32 @@ class Draft:
     dialogue: Dialogue
     attributes: dict[str, str]
     requested: frozenset[str]
-    """The attributes whose level the caller chose."""
+    """The attributes and the dimensions of emotion that the caller chose."""
     exemplars: list[dict[str, Any]]
     degraded: bool
-    """A part of the index did not answer."""
+    """A part of the index did not answer, or a search failed or found nothing."""
     neighbours: tuple[str, ...] = ()
     """The replies of more exemplars than the generator reads, for reranking."""
+    emotion: dict[str, float] = field(default_factory=dict)
+    query: str | None = None
+    found: tuple[Passage, ...] = ()
+    """The search's best passages, of which the writer reads the first few: the `sources`."""
+    sources: tuple[Passage, ...] = ()
+    notice: str = ""
+    """Goes before the reply."""
+
+    @property
+    def wanted_levels(self) -> dict[str, str]:
+        return {name: level for name, level in self.attributes.items() if name in self.requested}
+
+    @property
+    def wanted_emotion(self) -> dict[str, float]:
+        return {name: value for name, value in self.emotion.items() if name in self.requested}
+
+    def behind(self) -> dict[str, Any]:
+        """What a caller is told beside the reply's text."""
+        told = {name: getattr(self, name) for name in ("attributes", "emotion", "exemplars", "degraded", "query")}
+        return told | {"sources": [source._asdict() for source in self.sources]}
 
 
 @dataclass(frozen=True)
@@ -37,6 +61,8 @@ class Wishes:
     """System messages, which only an LLM can follow."""
     rerank: bool = True
     """False writes one candidate, whatever the config says."""
+    rival: bool = False
+    """Take another candidate than the best, for people to compare with it."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +83,14 @@ class Job:
 
     def hear(self, text: str) -> bool:
         """Take the text so far. True if it has reached a stop sequence."""
-        text, stopped = self.before_stop(text.lstrip())
+        text, stopped = self.before_stop(f"{self.draft.notice} {text.lstrip()}".lstrip())
         # Held back: what may be the start of a stop sequence, and the last word, which may yet be respelt.
         settled = text[: max(len(text) - max(map(len, self.wishes.stop), default=0), 0)]
         self._tell(settled.rpartition(" ")[0].rstrip())
         return stopped
 
     def finish(self, written: Written) -> None:
-        text, stopped = self.before_stop(written.text.lstrip())
+        text, stopped = self.before_stop(f"{self.draft.notice} {written.text.lstrip()}".lstrip())
         self._tell(text := text.rstrip())
         reason = "stop" if stopped else written.finish_reason
         with suppress(InvalidStateError):

@@ -1,22 +1,26 @@
 """Writing replies with the run's own generator."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 
+from reg.attributes.emotions import to_points
 from reg.attributes.levels import ATTRIBUTES, to_codes
 from reg.attributes.sentiment import valence, works_against
 from reg.config import MAX_TOKENS, Config, Decoding
+from reg.corpus.pairs import Dialogue
+from reg.generation import affect
 from reg.generation.engines import CTranslate2Engine, Engine, Tokens
-from reg.generation.generator import load_prompts
+from reg.generation.generator import Generator, load_prompts
 from reg.generation.jobs import Draft, Job, Written
-from reg.generation.prompt import ChatPrompts
+from reg.generation.prompt import NO_QUERY, ChatPrompts
 from reg.generation.reranking import Reranker, without_repeats
 from reg.generation.stock import stock_answer
 from reg.generation.torch_engine import TorchEngine, seeded
@@ -26,6 +30,7 @@ from reg.storage import Location
 
 _RERANKED_TOGETHER = 4
 """Candidates cannot be cut short, so this many replies at most keep the others waiting, or outlive their callers."""
+_QUERY_DECODING = Decoding(min_tokens=1, max_tokens=24)
 
 
 class _Manner(NamedTuple):
@@ -35,23 +40,31 @@ class _Manner(NamedTuple):
     sentiment: str | None
     seed: int | None
 
+    @property
+    def needs_torch(self) -> bool:
+        return self.seed is not None or self.decoding.affect_sampling > 0
+
 
 class LocalWriter:
     def __init__(self, run: Location, config: Config, device: str, encoder: Encoder, in_bulk: bool) -> None:
         self._run, self._config, self._device, self._in_bulk = run, config, device, in_bulk
-        self._aside, self._reranker = ThreadPoolExecutor(1), Reranker(config.rerank, encoder, run / "tagger")
         self.prompts = load_prompts(run / "generator", config.prompt)
         self.engine: Engine = (
             self._torch
             if config.decoding.engine == "torch"
             else CTranslate2Engine(run / "ctranslate2", self.prompts, device, in_bulk)
         )
+        self._aside, self.reranker = ThreadPoolExecutor(1), Reranker(run, encoder, self.prompts, self.engine)
 
     @cached_property
     def _torch(self) -> TorchEngine:
         is_large = isinstance(self.prompts, ChatPrompts) and self._device == "cuda"
         dtype = torch.bfloat16 if is_large and uses_bf16(torch.device("cuda"), "auto") else torch.float32
-        return TorchEngine(self._run / "generator", self.prompts, self._device, dtype)
+        return TorchEngine(Generator.load(self._run / "generator", dtype).to(self._device), self.prompts)
+
+    @cached_property
+    def _word_offsets(self) -> torch.Tensor:
+        return affect.load_offsets(self._run / "affect")
 
     @cached_property
     def _valences(self) -> dict[int, float]:
@@ -59,9 +72,18 @@ class LocalWriter:
         return {token: value for token, word in self.prompts.words().items() if (value := valence(word))}
 
     def source(self, draft: Draft) -> Tokens:
-        shown = [exemplar["reply"] for exemplar in draft.exemplars[: self._config.prompt.exemplars]]
-        requested = [name in draft.requested for name in ATTRIBUTES]
-        return self.prompts.source(draft.dialogue, to_codes([draft.attributes])[0], requested, shown)
+        passages = [source.passage for source in draft.sources]
+        shown = [] if passages else [one["reply"] for one in draft.exemplars[: self._config.prompt.exemplars]]
+        levels, requested = to_codes([draft.attributes])[0], [name in draft.requested for name in ATTRIBUTES]
+        emotion = [(value, name in draft.requested) for name, value in draft.emotion.items()]
+        return self.prompts.source(
+            draft.dialogue, levels, requested, shown, emotion if self._config.affect.conditioning else (), passages
+        )
+
+    def queries(self, dialogues: Sequence[Dialogue]) -> list[str]:
+        """Empty where no search is needed."""
+        written = self.engine.generate(list(map(self.prompts.for_query, dialogues)), _QUERY_DECODING)
+        return ["" if (query := self.prompts.text(tokens)) == NO_QUERY else query for tokens in written]
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Jobs of one manner share a batch. With one candidate, each finishes as its reply does, not with the batch."""
@@ -70,16 +92,18 @@ class LocalWriter:
             manner, draft = self._manner(job), job.draft
             if text := stock_answer(draft.dialogue[-1]["content"], manner.decoding.courtesies and not draft.requested):
                 job.finish(Written(text, "stop", 0, 0))
-            elif manner.seed is None:
+            else:
                 groups[manner].append(job)
-            elif manner.decoding.engine == "torch":  # it must take turns with the rest, which shares its random state
-                self._write(manner, [job], [self.source(draft)])
-            else:  # these go one at a time on torch, and would hold up every batch behind them
-                self._aside.submit(self._write, manner, [job], [self.source(draft)])
         for manner, group in groups.items():
             size = len(group) if self._in_bulk or manner.decoding.candidates == 1 else _RERANKED_TOGETHER
+            size = size if manner.seed is None else 1
             for some in (group[start : start + size] for start in range(0, len(group), size)):
-                self._write(manner, some, [self.source(job.draft) for job in some])
+                write = partial(self._write, manner, some, [self.source(job.draft) for job in some])
+                # Torch would hold up every batch behind it. All its work takes turns, since it shares a random state.
+                if manner.needs_torch and manner.decoding.engine != "torch":
+                    self._aside.submit(write)
+                else:
+                    write()
 
     def _manner(self, job: Job) -> _Manner:
         own, wishes, draft = self._config.decoding, job.wishes, job.draft
@@ -90,7 +114,11 @@ class LocalWriter:
         changes = {"temperature": temperature, "top_p": top_p} if samples else {"temperature": 0, "top_p": 1}
         if not wishes.rerank:
             changes["candidates"] = 1
-        if draft.requested and own.requested_min_tokens is not None:
+        if draft.sources:  # another opening, or a forced second sentence, would more likely bend the fact
+            changes |= {"candidates": 1, "min_tokens": min(own.min_tokens, 1)}
+        if draft.sources or not draft.wanted_emotion:
+            changes["affect_sampling"] = 0
+        if draft.wanted_levels and not draft.sources and own.requested_min_tokens is not None:
             changes["min_tokens"] = min(own.requested_min_tokens, own.min_tokens)
         sentiment = draft.attributes["sentiment"] if own.guard_sentiment and "sentiment" in draft.requested else None
         return _Manner(own.model_copy(update=changes), sentiment, wishes.seed if samples else None)
@@ -107,7 +135,11 @@ class LocalWriter:
     def _decode(self, manner: _Manner, jobs: list[Job], sources: list[Tokens]) -> None:
         limits = [min(job.wishes.max_tokens or manner.decoding.max_tokens, MAX_TOKENS) for job in jobs]
         decoding = manner.decoding.model_copy(update={"max_tokens": max(*limits, manner.decoding.min_tokens)})
-        engine = self.engine if manner.seed is None else self._torch
+        engine = self._torch if manner.needs_torch else self.engine
+        if decoding.affect_sampling:
+            wanted = torch.tensor(to_points(job.draft.wanted_emotion for job in jobs))
+            bonus = decoding.affect_sampling * affect.relevance(self._word_offsets, wanted)
+            engine = self._torch.adjusted(partial(affect.favour, bonus))
         avoid = [t for t, v in self._valences.items() if works_against(v, manner.sentiment)] if manner.sentiment else []
 
         def written(row: int, tokens: Tokens) -> Written:
@@ -126,10 +158,14 @@ class LocalWriter:
             engine.generate(sources, decoding, watch, avoid)
             return
         for row, candidates in enumerate(engine.propose(sources, decoding, avoid)):
-            jobs[row].finish(self._best(jobs[row], [written(row, tokens) for tokens in candidates]))
+            jobs[row].finish(self._best(jobs[row], sources[row], [written(row, tokens) for tokens in candidates]))
 
-    def _best(self, job: Job, candidates: list[Written]) -> Written:
+    def _best(self, job: Job, source: Tokens, candidates: list[Written]) -> Written:
         """One that reaches the limit stops in mid-sentence, so it is chosen only if all do."""
         whole = [one for one in candidates if one.finish_reason == "stop"] or candidates
         fresh = [replace(one, text=without_repeats(one.text, job.draft.dialogue)) for one in whole]
-        return fresh[self._reranker.best(job.draft, [job.before_stop(one.text)[0] for one in fresh])]
+        texts = [job.before_stop(one.text)[0] for one in fresh]
+        best = fresh[self.reranker.best(self._config.rerank, job.draft, source, texts)]
+        if job.wishes.rival and (others := [one for one in fresh if one.text != best.text]):
+            return others[zlib.crc32(best.text.encode()) % len(others)]
+        return best

@@ -1,7 +1,8 @@
-"""The one prompt builder: levels, exemplars and a dialogue become tokens.
+"""The one prompt builder: levels, an emotion, exemplars or passages, and a dialogue become tokens.
 
-Version 1 is `LEVELS <exemplar> reply … <user> message <assistant> message … <user> message </s>` for an encoder-decoder
-model. A chat model gets the levels and exemplars in words, as a system message in its own template.
+Version 1 is `LEVELS EMOTION <exemplar> reply … <user> message <assistant> message … <user> message </s>` for an
+encoder-decoder model. A chat model gets all but the dialogue in words, as a system message in its own template.
+Only a tuned run is given an emotion or passages, which take the exemplars' place, or another task than replying.
 """
 
 import re
@@ -11,11 +12,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from reg import config
+from reg.attributes.emotions import DIMENSIONS
 from reg.attributes.levels import ATTRIBUTES, LEVELS
 from reg.attributes.sentiment import emoji_in
-from reg.corpus.pairs import Dialogue
+from reg.corpus.pairs import SIDES, Dialogue
 
 VERSION = 1
+EMOTION_STEPS = 20
+NO_QUERY = "none"
+Emotion = Sequence[tuple[float, bool]]
+"""Each dimension's value, and whether it was requested."""
+_PASSAGE = "Reply using this:"
+_QUERY = f"Write a search query for the fact that the user needs, or {NO_QUERY}."
+_REVERSE = "Guess the message that this answers."
+_SPEAKER = "You are a person telling a friend what happened to you, and how you feel. Answer in a sentence or two."
 _CHARACTERS_PER_TOKEN = 16
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _SPACES = "▁Ġ"
@@ -25,6 +35,10 @@ _STRAIGHT = str.maketrans("’‘“”", "''\"\"")
 def level_token(attribute: str, level: str, requested: bool) -> str:
     """A requested level is an order and a planned one a guess. With one token for both, orders would go unheeded."""
     return f"<{attribute}{'=' if requested else '~'}{level}>"
+
+
+def emotion_token(dimension: str, value: float, requested: bool) -> str:
+    return f"<{dimension}{'=' if requested else '~'}{round(value * EMOTION_STEPS) / EMOTION_STEPS:.2f}>"
 
 
 CONTROL_TOKENS = [
@@ -44,8 +58,17 @@ class PromptBuilder(ABC):
 
     @abstractmethod
     def source(
-        self, dialogue: Dialogue, levels: Iterable[int], requested: Iterable[bool], exemplars: Sequence[str] = ()
+        self,
+        dialogue: Dialogue,
+        levels: Iterable[int],
+        requested: Iterable[bool],
+        exemplars: Sequence[str] = (),
+        emotion: Emotion = (),
+        passages: Sequence[str] = (),
     ) -> list[int]: ...
+
+    @abstractmethod
+    def _instructed(self, instruction: str, dialogue: Dialogue) -> list[int]: ...
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]:
@@ -60,6 +83,18 @@ class PromptBuilder(ABC):
         """A reply that is cut gets no end token, so that the model does not learn to stop in mid-sentence."""
         limit = limit or self.limits.reply_tokens
         return [*self._start(reply, limit), self.tokenizer.eos_token_id][:limit]
+
+    def for_query(self, dialogue: Dialogue) -> list[int]:
+        return self._instructed(_QUERY, dialogue)
+
+    def for_message(self, reply: str) -> list[int]:
+        """The reverse model's."""
+        return self._instructed(_REVERSE, [{"role": "user", "content": reply}])
+
+    def for_speaker(self, dialogue: Dialogue, reply: str) -> list[int]:
+        """An interlocutor's, to whom the user's messages are its own."""
+        said = ["How are you?"] * (len(dialogue) % 2) + [message["content"] for message in dialogue] + [reply]
+        return self._instructed(_SPEAKER, [{"role": SIDES[n % 2], "content": text} for n, text in enumerate(said)])
 
     def text(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
@@ -98,14 +133,30 @@ class TokenPrompts(PromptBuilder):
         super().__init__(tokenizer, limits, CONTROL_TOKENS)
 
     def source(
-        self, dialogue: Dialogue, levels: Iterable[int], requested: Iterable[bool], exemplars: Sequence[str] = ()
+        self,
+        dialogue: Dialogue,
+        levels: Iterable[int],
+        requested: Iterable[bool],
+        exemplars: Sequence[str] = (),
+        emotion: Emotion = (),
+        passages: Sequence[str] = (),
     ) -> list[int]:
         tokens = [
             self._id[level_token(name, LEVELS[level], bool(asked))]
             for name, level, asked in self._shown(levels, requested)
         ]
+        for name, (value, asked) in zip(DIMENSIONS, emotion, strict=False):
+            tokens.append(self.tokenizer.convert_tokens_to_ids(emotion_token(name, value, asked)))
         for exemplar in exemplars:
             tokens += [self._id["<exemplar>"], *self._start(exemplar, self.limits.exemplar_tokens)]
+        for passage in passages:
+            tokens += [*self._encode(_PASSAGE), *self._start(passage, self.limits.passage_tokens)]
+        return self._with_history(tokens, dialogue)
+
+    def _instructed(self, instruction: str, dialogue: Dialogue) -> list[int]:
+        return self._with_history(self._encode(instruction), dialogue)
+
+    def _with_history(self, tokens: list[int], dialogue: Dialogue) -> list[int]:
         for role, words in self._history(dialogue):
             tokens += [self._id[f"<{role}>"], *words]
         return [*tokens, self.tokenizer.eos_token_id]
@@ -142,20 +193,34 @@ class ChatPrompts(PromptBuilder):
         self._control = re.compile(f"(?=(?:{'|'.join(map(re.escape, controls))})).", re.IGNORECASE)
 
     def source(
-        self, dialogue: Dialogue, levels: Iterable[int], requested: Iterable[bool], exemplars: Sequence[str] = ()
+        self,
+        dialogue: Dialogue,
+        levels: Iterable[int],
+        requested: Iterable[bool],
+        exemplars: Sequence[str] = (),
+        emotion: Emotion = (),
+        passages: Sequence[str] = (),
     ) -> list[int]:
-        cases = self._shown(levels, requested)
+        cases = [
+            (f"{LEVELS[level]} {name.replace('_', ' ')}", asked)
+            for name, level, asked in self._shown(levels, requested)
+        ]
+        cases += [(f"{name} {value:.2f}", asked) for name, (value, asked) in zip(DIMENSIONS, emotion, strict=False)]
         lines = []
         for label, is_order in (("Required", True), ("Likely", False)):
-            if own := [
-                f"{LEVELS[level]} {name.replace('_', ' ')}" for name, level, asked in cases if asked == is_order
-            ]:
+            if own := [words for words, asked in cases if asked == is_order]:
                 lines.append(f"{label}: {', '.join(own)}.")
-        for exemplar in exemplars:
-            lines.append(f"Example: {' '.join(self.text(self._start(exemplar, self.limits.exemplar_tokens)).split())}")
+        lines += [f"Example: {self._line(exemplar, self.limits.exemplar_tokens)}" for exemplar in exemplars]
+        lines += [f"{_PASSAGE} {self._line(passage, self.limits.passage_tokens)}" for passage in passages]
+        return self._instructed("\n".join(lines), dialogue)
+
+    def _line(self, text: str, limit: int) -> str:
+        return " ".join(self.text(self._start(text, limit)).split())
+
+    def _instructed(self, instruction: str, dialogue: Dialogue) -> list[int]:
         history = [(role, self.text(words)) for role, words in self._history(dialogue)]
         # Many templates insist that the user speaks first.
-        said = [("system", "\n".join(lines)), *history[history[0][0] != "user" :]]
+        said = [("system", instruction), *history[history[0][0] != "user" :]]
         text = self.tokenizer.apply_chat_template(
             [{"role": role, "content": self._defused(content)} for role, content in said],
             tokenize=False,

@@ -1,22 +1,29 @@
 """Choosing among a reply's candidates, by a weighted sum of their merits."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from statistics import fmean
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
+from reg.attributes.affect import Scorer
+from reg.attributes.emotions import to_points
 from reg.attributes.model import Model
 from reg.attributes.tagger import Judge
 from reg.config import Rerank
 from reg.corpus.pairs import Dialogue
+from reg.generation.engines import Engine, Tokens
 from reg.generation.jobs import Draft
+from reg.generation.prompt import PromptBuilder
 from reg.generation.words import runs_of, words_of
 from reg.retrieval.encoder import Encoder
 from reg.storage import Location
 
+MESSAGE_TOKENS = 24
+"""The reverse model guesses this much of the user's message."""
 _CHARACTERS = 1000
 """Of each message and exemplar, so that a long one costs no more."""
 _MESSAGES = 16
@@ -53,35 +60,55 @@ def _recent(dialogue: Dialogue, *roles: str) -> list[str]:
 
 
 class Reranker:
-    def __init__(self, weights: Rerank, encoder: Encoder, tagger: Location) -> None:
-        self._weights, self._encoder, self._tagger = weights, encoder, tagger
+    def __init__(self, run: Location, encoder: Encoder, prompts: PromptBuilder, engine: Engine) -> None:
+        self._run, self._encoder, self._prompts, self._engine = run, encoder, prompts, engine
 
-    def best(self, draft: Draft, texts: Sequence[str]) -> int:
-        """`texts` come in the generator's order of preference."""
-        merits = self.merits(draft, texts)
-        return int(np.argmax(sum(getattr(self._weights, name) * np.array(values) for name, values in merits.items())))
+    def best(self, weights: Rerank, draft: Draft, source: Tokens, texts: Sequence[str]) -> int:
+        """`texts` come in the generator's order of preference. A merit without weight is not worked out."""
+        merits = self.merits(draft, source, texts)
+        weighed = (
+            getattr(weights, name) * np.array(merit()) for name, merit in merits.items() if getattr(weights, name)
+        )
+        return int(np.argmax(sum(weighed)))
 
-    def merits(self, draft: Draft, texts: Sequence[str]) -> dict[str, list[float]]:
+    def merits(self, draft: Draft, source: Tokens, texts: Sequence[str]) -> dict[str, Callable[[], ArrayLike]]:
         """By the name of their weight."""
         said, our_own = _recent(draft.dialogue, "user", "assistant"), _recent(draft.dialogue, "assistant")
-        neighbours = [reply[:_CHARACTERS] for reply in draft.neighbours]
+        neighbours, prompts = [reply[:_CHARACTERS] for reply in draft.neighbours], self._prompts
         return {
-            "order": (-np.log1p(range(len(texts)))).tolist(),
-            "context": (self._encoder.embed_texts(texts) @ self._encoder.embed([draft.dialogue])[0]).tolist(),
-            "consensus": [agreement(text, neighbours) for text in texts],
-            "length": [min(len(words_of(text)) / _AMPLE_WORDS, 1) for text in texts],
-            "echo": [-copied(text, said, 3) for text in texts],
-            "repetition": [-copied(text, our_own, 2) for text in texts],
-            "untidy": [-float(bool(_UNTIDY.search(text))) for text in texts],
-            "levels": self._levels_met(draft, texts),
+            "order": lambda: -np.log1p(range(len(texts))),
+            "context": lambda: self._encoder.embed_texts(texts) @ self._encoder.embed([draft.dialogue])[0],
+            "consensus": lambda: [agreement(text, neighbours) for text in texts],
+            "length": lambda: [min(len(words_of(text)) / _AMPLE_WORDS, 1) for text in texts],
+            "echo": lambda: [-copied(text, said, 3) for text in texts],
+            "repetition": lambda: [-copied(text, our_own, 2) for text in texts],
+            "untidy": lambda: [-float(bool(_UNTIDY.search(text))) for text in texts],
+            "levels": lambda: self._levels_met(draft, texts),
+            "emotion": lambda: -self._distances(draft, texts),
+            "likelihood": lambda: self._log_chances([source] * len(texts), list(map(prompts.target, texts))),
+            "reverse": lambda: self._log_chances(
+                list(map(prompts.for_message, texts)), [prompts.target(said[-1], MESSAGE_TOKENS)] * len(texts)
+            ),
         }
 
     def _levels_met(self, draft: Draft, texts: Sequence[str]) -> list[float]:
-        if not draft.requested:
+        if not (wanted := draft.wanted_levels):
             return [0] * len(texts)
         tags = self._judge.tag([draft.dialogue[-1]["content"]] * len(texts), texts)
-        return [sum(own[name] == draft.attributes[name] for name in draft.requested) for own in tags]
+        return [sum(own[name] == level for name, level in wanted.items()) for own in tags]
+
+    def _distances(self, draft: Draft, texts: Sequence[str]) -> np.ndarray:
+        if not (wanted := draft.wanted_emotion):
+            return np.zeros(len(texts))
+        return np.asarray(np.linalg.norm(np.nan_to_num(self._scorer(texts) - to_points([wanted])), axis=1))
+
+    def _log_chances(self, sources: list[Tokens], targets: list[Tokens]) -> np.ndarray:
+        return np.asarray(-np.array(self._engine.score(sources, targets)) / list(map(len, targets)))
 
     @cached_property
     def _judge(self) -> Judge:
-        return Judge(Model.load(self._tagger), threads=torch.get_num_threads())
+        return Judge(Model.load(self._run / "tagger"), threads=torch.get_num_threads())
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer.load(self._run / "affect", torch.get_num_threads())

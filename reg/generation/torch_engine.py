@@ -1,7 +1,9 @@
-"""The slower decoding engine, which can sample from a seed."""
+"""The slower decoding engine, which can sample from a seed and favour words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from typing import Self
 
 import torch
 from transformers import LogitsProcessor, NoRepeatNGramLogitsProcessor, StoppingCriteria
@@ -10,8 +12,9 @@ from reg.config import Decoding
 from reg.generation.engines import Tokens, Watch
 from reg.generation.generator import Generator
 from reg.generation.prompt import PromptBuilder
-from reg.storage import Location
 
+Adjust = Callable[[list[int], torch.Tensor, torch.Tensor], torch.Tensor]
+"""From some rows' sources by number, their replies so far and their next token's logits, to better logits."""
 _BATCH = 32
 
 
@@ -31,6 +34,14 @@ class _NoRepeats(LogitsProcessor):
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return self._ban(input_ids[:, self._reply], scores)
+
+
+class _Adjusted(LogitsProcessor):
+    def __init__(self, adjust: Adjust, numbers: list[int], reply: slice) -> None:
+        self._adjust, self._numbers, self._reply = adjust, numbers, reply
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return self._adjust(self._numbers, input_ids[:, self._reply], scores)
 
 
 class _Openings(LogitsProcessor):
@@ -61,40 +72,46 @@ class _Watched(StoppingCriteria):
 
 
 class TorchEngine:
-    def __init__(
-        self, folder: Location, prompts: PromptBuilder, device: str, dtype: torch.dtype = torch.float32
-    ) -> None:
-        self._generator = Generator.load(folder, dtype).to(device)
-        spare = range(len(prompts.tokenizer), self._generator.model.config.vocab_size)
-        self._unspeakable = [*prompts.unspeakable, *spare]
+    def __init__(self, generator: Generator, prompts: PromptBuilder) -> None:
+        self._generator = generator
+        self._unspeakable = [*prompts.unspeakable, *range(len(prompts.tokenizer), generator.model.config.vocab_size)]
+        self._adjust: Adjust | None = None
+
+    def adjusted(self, adjust: Adjust) -> Self:
+        other = copy(self)
+        other._adjust = adjust
+        return other
 
     def generate(
         self, sources: Sequence[Tokens], decoding: Decoding, watch: Watch | None = None, avoid: Sequence[int] = ()
     ) -> list[Tokens]:
-        return self._decode(sources, decoding, watch, avoid, [])
+        return self._decode(sources, 1, decoding, watch, avoid)
 
     def propose(self, sources: Sequence[Tokens], decoding: Decoding, avoid: Sequence[int] = ()) -> list[list[Tokens]]:
         count = decoding.candidates
-        ranks = [] if decoding.temperature else [*range(count)] * len(sources)
-        replies = self._decode([source for source in sources for _ in range(count)], decoding, None, avoid, ranks)
+        replies = self._decode(sources, count, decoding, None, avoid)
         return [replies[start : start + count] for start in range(0, len(replies), count)]
 
+    @torch.no_grad()
     def _decode(
-        self, sources: Sequence[Tokens], decoding: Decoding, watch: Watch | None, avoid: Sequence[int], ranks: list[int]
+        self, sources: Sequence[Tokens], count: int, decoding: Decoding, watch: Watch | None, avoid: Sequence[int]
     ) -> list[Tokens]:
         sampling = {"do_sample": True, "top_k": 0, "top_p": decoding.top_p, "temperature": decoding.temperature}
         model, end = self._generator.model, self._generator.tokenizer.eos_token_id
         replies = []
-        for start in range(0, len(sources), _BATCH):
-            inputs = self._generator.inputs(sources[start : start + _BATCH])
-            reply = slice(inputs["input_ids"].shape[1] if self._generator.is_chat else 1, None)
+        for start in range(0, len(sources) * count, _BATCH):
+            own = range(len(sources) * count)[start : start + _BATCH]
+            numbers, ranks = [n // count for n in own], [n % count for n in own]
+            inputs = self._generator.inputs([sources[n] for n in numbers])
+            reply = slice(inputs["attention_mask"].shape[1] if self._generator.is_chat else 1, None)
             rows = model.generate(
                 **inputs,
                 min_new_tokens=decoding.min_tokens,
                 max_new_tokens=decoding.max_tokens,
                 logits_processor=[
                     *([_NoRepeats(decoding.no_repeat_tokens, reply)] if decoding.no_repeat_tokens else []),
-                    *([_Openings(ranks[start : start + _BATCH], reply)] if ranks else []),
+                    *([_Adjusted(self._adjust, numbers, reply)] if self._adjust else []),
+                    *([_Openings(ranks, reply)] if count > 1 and not decoding.temperature else []),
                 ],
                 suppress_tokens=[*self._unspeakable, *avoid],
                 stopping_criteria=[_Watched(watch, start, reply, end, decoding.max_tokens)] if watch else None,

@@ -37,6 +37,7 @@ _SPELLINGS = {"1": "1", "1.0": "1", "reply1": "1", "2": "2", "2.0": "2", "reply2
 @dataclass(frozen=True)
 class Item:
     id: str
+    turn: tuple[str, int]
     dialogue: Dialogue
     shown: tuple[str, str]
     swapped: bool
@@ -48,7 +49,7 @@ class Item:
         low, high = sorted((first, second))
         digest = hashlib.sha256(json.dumps([*turn, low, high]).encode()).digest()
         shown = (low, high) if digest[-1] % 2 else (high, low)
-        return cls(f"{FORMAT}-{digest[:7].hex()}", dialogue, shown, shown[0] != first)
+        return cls(f"{FORMAT}-{digest[:7].hex()}", turn, dialogue, shown, shown[0] != first)
 
 
 def items_of(first: str, second: str) -> list[Item]:

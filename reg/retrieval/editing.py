@@ -124,6 +124,7 @@ def _sweep(run: Run, claim: Claim) -> None:
 
 def _indexed(run: Run, pairs: pa.Table) -> tuple[pa.Table, np.ndarray, list[str]]:
     """Exemplars as a shard stores them, their keys, and who tagged them."""
+    from reg.attributes.affect import Scorer
     from reg.attributes.model import Model
     from reg.attributes.planner import Planner
     from reg.attributes.tagger import Judge
@@ -136,6 +137,7 @@ def _indexed(run: Run, pairs: pa.Table) -> tuple[pa.Table, np.ndarray, list[str]
     judge, planner = Judge(Model.load(run.folder / "tagger")), Planner.load(run.folder / "planner")
     folders = {"vector": "retriever", "topic": "topic-encoder"}
     encoders = {column: Encoder.load(run.folder / name).to(best_device()) for column, name in folders.items()}
+    scorer = Scorer.load(run.folder / "affect") if run.was_tuned("affect") else None
     parts, taggers = [], set()
     for rows in in_slices(range(len(pairs)), _BATCH, "Indexing"):
         batch = with_tags(pairs.slice(rows[0], len(rows)), judge, keep_others=not run.manifest.config.data.tagger)
@@ -143,5 +145,5 @@ def _indexed(run: Run, pairs: pa.Table) -> tuple[pa.Table, np.ndarray, list[str]
         for column, encoder in encoders.items():
             embedded = encoder.embed(batch["context"].to_pylist(), run.manifest.config.precision)
             batch = batch.append_column(column, to_column(embedded))
-        parts.append(scoring.indexed(batch, planner))
+        parts.append(scoring.indexed(scorer.added_to(batch) if scorer else batch, planner))
     return pa.concat_tables(table for table, _ in parts), np.vstack([keys for _, keys in parts]), sorted(taggers)

@@ -5,6 +5,7 @@ cosine of the two contexts
 − level_weight for each level that differs from the plan
 + feeling_weight × the chance that both contexts show the same emotion
 − clash_weight × the chance that they show emotions of opposite polarity
+− emotion_weight × the squared distance of its reply from a requested emotion, in a run with affect
 """
 
 import zlib
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from reg.attributes.emotions import DIMENSIONS, to_points
 from reg.attributes.levels import ATTRIBUTES, LEVELS, one_hot, to_codes
 from reg.attributes.planner import Plan, Planner
 from reg.config import Retriever
@@ -31,14 +33,25 @@ def indexed(pairs: pa.Table, planner: Planner) -> tuple[pa.Table, np.ndarray]:
     """Tagged and embedded pairs as a shard stores them, and their keys."""
     vectors, levels = to_matrix(pairs["vector"]), to_codes(pairs.select(list(ATTRIBUTES)).to_pylist())
     exemplars = pairs.select([name for name in (*SHOWN, "emotion", "topic") if name in pairs.column_names])
-    return exemplars, keys(vectors, levels, planner.plan(pairs["context"].to_pylist(), vectors).feeling)
+    own = keys(vectors, levels, planner.plan(pairs["context"].to_pylist(), vectors).feeling)
+    return exemplars, with_emotions(own, pairs) if DIMENSIONS[0] in pairs.column_names else own
+
+
+def with_emotions(keys: np.ndarray, pairs: pa.Table) -> np.ndarray:
+    """Adds what makes −(wanted − emotion)² an inner product."""
+    points = to_points(pairs.select(list(DIMENSIONS)).to_pylist())
+    return np.hstack([keys, points, points**2, np.ones_like(points[:, :1])])
 
 
 def steering(plan: Plan, config: Retriever, *, strict: bool) -> np.ndarray:
     """The part of a query that the plan decides. Training is not `strict`: its scores must stay comparable."""
     weights = np.where(plan.requested & strict, REQUEST_WEIGHT, config.level_weight).repeat(len(LEVELS), axis=1)
     feeling = config.feeling_weight * plan.feeling - config.clash_weight * plan.clash
-    return np.hstack([weights * (one_hot(plan.levels) - 1), feeling]).astype(np.float32)
+    terms = [weights * (one_hot(plan.levels) - 1), feeling]
+    if plan.emotion.size:
+        pull = config.emotion_weight * plan.emotion_requested
+        terms += [2 * pull * plan.emotion, -pull, -(pull * plan.emotion**2).sum(axis=1, keepdims=True)]
+    return np.hstack(terms).astype(np.float32)
 
 
 @torch.no_grad()

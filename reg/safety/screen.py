@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
-from reg.attributes.model import BUNDLED as TAGGERS
+from reg.attributes.model import with_bundled_embeddings
 from reg.attributes.network import Network, OnCpu
 from reg.corpus.pairs import Dialogue
 from reg.storage import Location
@@ -19,7 +18,7 @@ _WINDOW_WORDS, _STRIDE_WORDS = 48, 32
 
 class Screen:
     def __init__(self, network: Network | None = None, threads: int = 1) -> None:
-        network = network or bundled_network()
+        network = network or with_bundled_embeddings(Location.of(BUNDLED))
         self._network, self.threshold = OnCpu(network, threads), network.config["threshold"]
 
     def __call__(self, dialogues: Sequence[Dialogue]) -> list[bool]:
@@ -31,14 +30,6 @@ class Screen:
         log_chances = self._network([window for own in windows for window in own])[:, 0]
         starts = np.cumsum([0, *map(len, windows)])[:-1]
         return np.asarray(np.maximum.reduceat(log_chances[:, 1] - log_chances[:, 0], starts))
-
-
-def bundled_network() -> Network:
-    """Neither network trains its embeddings, so the screen borrows the tagger's, with its tokenizer."""
-    tagger, own = Network.load(Location.of(TAGGERS / "accurate")), Location.of(BUNDLED)
-    embeddings = {name: value for name, value in tagger.weights.items() if name.startswith("bert.embeddings.")}
-    layers = safetensors.numpy.load((own / "layers.safetensors").read_bytes())
-    return Network((own / "network.json").read_json(), embeddings | layers, tagger.tokenizer)
 
 
 def _windows(message: str) -> list[str]:

@@ -1,8 +1,9 @@
-"""Bundled text, all of it model-written: conversations for the demo, and prompts to show any run's replies on."""
+"""Bundled text, all of it model-written: the demo's conversations, pairs to learn search from, and sample prompts."""
 
 from pathlib import Path
 
 CONVERSATIONS = Path(__file__).with_name("conversations.jsonl")
+GROUNDED = Path(__file__).with_name("grounded.jsonl")
 BUNDLED = {"reg:sample": CONVERSATIONS}
 TERMS = "REG's bundled sample, model-written"
 PROMPTS = (

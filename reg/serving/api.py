@@ -19,6 +19,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
+from reg.attributes.emotions import NAMED
 from reg.corpus.pairs import Dialogue, Messages, awaiting_reply, spoken
 from reg.errors import InputError
 from reg.serving import schemas
@@ -27,6 +28,7 @@ from reg.serving.guard import Guard
 from reg.serving.refusals import Refusal
 from reg.serving.schemas import MODEL
 from reg.serving.service import Service
+from reg.serving.settings import Settings
 
 
 def create(service: Service) -> FastAPI:
@@ -43,14 +45,15 @@ def create(service: Service) -> FastAPI:
     # The guard checks the key. This only tells the OpenAPI docs about it.
     v1 = APIRouter(prefix="/v1", dependencies=[Depends(HTTPBearer(auto_error=False))])
     model = {"id": MODEL, "object": "model", "created": int(time.time()), "owned_by": "reg"}
-    page, policy = _page()
+    model["intention"] = service.settings.run.manifest.intention
+    page, policy = _page(service.settings)
 
     @v1.post("/chat/completions", response_model=schemas.Completion)
     async def chat(body: schemas.ChatRequest) -> Any:
         """Reply to a dialogue. With `stream`, the answer is server-sent events, and the first chunk holds `reg`."""
         _check_model(body.model)
         dialogue, instructions = _dialogue(body.messages)
-        source = service.events(Ask(dialogue, body.attributes or {}, body.wishes(instructions)), bool(body.stream))
+        source = service.events(Ask(dialogue, body.request, body.wishes(instructions)), bool(body.stream))
         head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": MODEL}
         first = await anext(source)
         drafted = first[0]
@@ -70,7 +73,7 @@ def create(service: Service) -> FastAPI:
     @v1.post("/retrieve")
     async def retrieve(body: schemas.RetrieveRequest) -> schemas.Steering:
         """The planned levels and the best `k` exemplars for a dialogue. If `crisis` is set there are none."""
-        ask = Ask(_dialogue(body.messages)[0], body.attributes or {}, k=body.k)
+        ask = Ask(_dialogue(body.messages)[0], body.request, k=body.k)
         [[drafted]] = [events async for events in service.events(ask, streamed=False)]
         assert isinstance(drafted, Drafted)
         return service.steering(drafted)
@@ -176,9 +179,13 @@ def _not_served(request: Request, error: Exception) -> Response:
     return Refusal(error.status_code, f"{error.detail}; /docs lists the routes and what they take").response()
 
 
-def _page() -> tuple[str, str]:
+def _page(settings: Settings) -> tuple[str, str]:
     """The chat page, and a policy that lets nothing run or load but its own script and style."""
     page = Path(__file__).with_name("chat.html").read_text("utf-8")
+    emotions = NAMED if settings.llm or settings.run.was_tuned("affect") else ()
+    page = page.replace("<body>", f'<body data-emotions="{" ".join(emotions)}">')
+    if settings.run.manifest.intention and not settings.llm:
+        page = page.replace('id="intention" hidden', 'id="intention"')
     hashes = {
         tag: base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()
         for tag, content in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL)

@@ -11,6 +11,7 @@ from reg.configuring import flatten
 from reg.errors import InputError
 from reg.generation.endpoint import Endpoint
 from reg.run import Run
+from reg.search.places import parse_place
 from reg.serving.generation import Generation
 from reg.serving.ingress import Ingress
 from reg.serving.settings import Settings
@@ -18,17 +19,18 @@ from reg.serving.shards import ShardServer
 
 NAME = "reg"
 _SHARDS_GPUS = 0.2
-_ARGUMENTS = ("run", "llm_url", "llm_model", "no_auth")
+_ARGUMENTS = ("run", "llm_url", "llm_model", "search", "no_auth")
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    """`args` has `run`, perhaps `llm_url`, `llm_model` and `no_auth`, and any of the run's reply-time config."""
+    """`args` has `run`, perhaps `llm_url`, `llm_model`, `search` and `no_auth`, and any reply-time config."""
     if "run" not in args:
         raise InputError("args.run is missing; give the folder or URI of a finished run")
     run = Run.open(args["run"])
-    config = run.config_with(flatten({key: value for key, value in args.items() if key not in _ARGUMENTS}))
-    llm = Endpoint.parse(args.get("llm_url"), args.get("llm_model"))
-    return application(Settings.of(run, config, llm, no_auth=args.get("no_auth") is True))
+    flat = flatten(args)
+    config = run.config_with({key: value for key, value in flat.items() if key not in _ARGUMENTS})
+    llm, search = Endpoint.parse(args.get("llm_url"), args.get("llm_model")), parse_place(flat.get("search"))
+    return application(Settings.of(run, config, llm, search, no_auth=args.get("no_auth") is True))
 
 
 def application(settings: Settings, cores: int | None = None) -> serve.Application:

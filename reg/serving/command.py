@@ -13,6 +13,7 @@ from reg.generation import endpoint
 from reg.progress import say
 from reg.run import MANIFEST
 from reg.serving.settings import KEY, Settings, is_loopback
+from reg.storage import Location
 
 _PATIENCE_SECONDS = 120
 
@@ -20,6 +21,10 @@ _PATIENCE_SECONDS = 120
 def run(settings: Settings, host: str, port: int, address: str | None) -> None:
     if not (is_loopback(host) or settings.key_digest or settings.no_auth):
         raise InputError(f"--host {host}: others could reach this; set {KEY}, or add --no-auth if a proxy guards it")
+    if isinstance(settings.search, Location):
+        from reg.search.documents import Documents
+
+        Documents(settings.search)  # so that bad ones are refused here, and not in a replica
     own, out = settings.config.serve, sys.stdout
     if not (port and (address or os.environ.get("RAY_ADDRESS"))):
         port = _free(host, port)

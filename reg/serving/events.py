@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from reg.corpus.pairs import Dialogue
-from reg.generation.jobs import Wishes, Written
+from reg.generation.jobs import Request, Wishes, Written
 
 
 @dataclass(frozen=True)
 class Ask:
     dialogue: Dialogue
-    request: dict[str, str]
+    request: Request
     wishes: tuple[Wishes, ...] = ()
     """One for each reply. With none, only exemplars are wanted."""
     k: int | None = None
@@ -20,9 +20,7 @@ class Ask:
 class Drafted:
     """Always the first event."""
 
-    attributes: dict[str, str]
-    exemplars: list[dict[str, Any]]
-    degraded: bool = False
+    behind: dict[str, Any]
     crisis: bool = False
     run_id: str | None = None
     """Of the replica, which need not be the ingress's while one run replaces another."""

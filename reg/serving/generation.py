@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from ray import serve
@@ -29,7 +30,7 @@ class _Ticket:
         self._loop.call_soon_threadsafe(self.events.put_nowait, event)
 
     def jobs(self, draft: Draft, run_id: str) -> list[Job]:
-        self.tell(Drafted(draft.attributes, draft.exemplars, draft.degraded, run_id=run_id))
+        self.tell(Drafted(draft.behind(), run_id=run_id))
         for choice, wishes in enumerate(self.ask.wishes):
             job = Job(draft, wishes, partial(self._piece, choice) if self._streamed else None)
             job.future.add_done_callback(partial(self._done, choice))
@@ -55,8 +56,9 @@ class Generation:
         from reg.bot import Replier  # here, so that the processes that only route to this class never import torch
 
         self._run_id = settings.run.manifest.run_id
-        self._replier = Replier(settings.run, settings.config, settings.llm, shards=RemoteIndex(shards, self._run_id))
-        self._worker = ThreadPoolExecutor(1)
+        index = RemoteIndex(shards, self._run_id)
+        self._replier = Replier(settings.run, settings.config, settings.llm, settings.search, shards=index)
+        self._worker, self._ready = ThreadPoolExecutor(1), SimpleQueue[tuple[_Ticket, Future[Draft]]]()
         self._batched.set_max_batch_size(settings.config.serve.batch_size)
 
     async def whole(self, ask: Ask) -> list[Event]:
@@ -94,14 +96,36 @@ class Generation:
         try:
             dialogues, requests = [ask.dialogue for ask in asks], [ask.request for ask in asks]
             drafts = self._replier.draft(dialogues, requests, [()] * len(asks), [ask.k for ask in asks])
+            # A request for exemplars alone is never searched for.
+            grounded = iter(self._replier.ground([one for one, ask in zip(drafts, asks, strict=True) if ask.wishes]))
         except Exception as error:
             if len(tickets) == 1:
                 tickets[0].tell(_failure(error))
             for ticket in tickets if len(tickets) > 1 else ():  # alone, only the one at fault fails
                 self._work([ticket])
             return
+        for ticket, draft in zip(tickets, drafts, strict=True):
+            if not ticket.ask.wishes:
+                ticket.jobs(draft, self._run_id)
+            elif (future := next(grounded)).done():
+                self._ready.put((ticket, future))
+            else:
+                future.add_done_callback(partial(self._searched, ticket))
+        self._write()
+
+    def _searched(self, ticket: _Ticket, draft: Future[Draft]) -> None:
+        self._ready.put((ticket, draft))
+        self._worker.submit(self._write)
+
+    def _write(self) -> None:
+        """All whose drafts are ready, together. So a slow search holds up no other request."""
+        jobs = []
+        for ticket, draft in (self._ready.get() for _ in range(self._ready.qsize())):
+            if error := draft.exception():
+                ticket.tell(_failure(error))
+            else:
+                jobs += ticket.jobs(draft.result(), self._run_id)
         assert self._replier.writer
-        jobs = [job for ticket, draft in zip(tickets, drafts, strict=True) for job in ticket.jobs(draft, self._run_id)]
         self._replier.writer.start(jobs)
 
 

@@ -13,7 +13,9 @@ class Metrics:
             "reg_request_seconds", "Time to the last byte.", ["route"], registry=own, buckets=_SECONDS
         )
         self.crises = Counter("reg_crisis_replies", "Requests that the crisis screen answered.", registry=own)
-        self.degraded = Counter("reg_degraded_replies", "Requests answered with a shard missing.", registry=own)
+        self.degraded = Counter(
+            "reg_degraded_replies", "Requests answered without a shard, or without their search.", registry=own
+        )
         self.queued = Gauge("reg_queued_requests", "Requests with the generators, running or waiting.", registry=own)
         self.replicas = Gauge("reg_generation_replicas", "Generation replicas that are up.", registry=own)
         self.missing_shards = Gauge("reg_missing_shards", "Shards that do not answer.", registry=own)

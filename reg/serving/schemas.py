@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from reg.attributes.emotions import NAMED, parse_emotion
 from reg.attributes.levels import parse_request
 from reg.corpus.pairs import SIDES, Messages, Text
-from reg.generation.jobs import Wishes
+from reg.generation.jobs import Request, Wishes
 
 MODEL = "reg"
 MAX_BODY_BYTES, MAX_VALUES = 4 * 2**20, 50_000
@@ -58,6 +59,14 @@ class _Request(BaseModel):
 class _AboutDialogue(_Request):
     messages: Messages = Field(max_length=MAX_MESSAGES)
     attributes: Attributes = Field(None, description='Levels to ask for, such as {"exploration": "high"}.')
+    emotion: Annotated[Any, AfterValidator(parse_emotion)] = Field(
+        None,
+        description=f'One of {", ".join(NAMED)}; or any of valence, arousal and dominance, as in {{"valence": 0.8}}.',
+    )
+
+    @property
+    def request(self) -> Request:
+        return (self.attributes or {}) | (self.emotion or {})
 
     @field_validator("messages")
     @classmethod
@@ -127,9 +136,12 @@ class Steering(BaseModel):
     """What was behind a reply."""
 
     attributes: dict[str, str]
+    emotion: dict[str, float]
     exemplars: list[dict[str, Any]] = Field(description="With `context` and `reply` only if serve.exemplar_text is on.")
     crisis: bool
     degraded: bool
+    query: str | None
+    sources: list[dict[str, str | None]] = Field(description="Each with `title`, `url` and `passage`.")
 
 
 class Usage(BaseModel):

@@ -13,7 +13,8 @@ from ray import serve
 from reg.attributes.model import Model
 from reg.attributes.tagger import Judge
 from reg.corpus.pairs import Dialogue
-from reg.generation.jobs import Written
+from reg.errors import InputError
+from reg.generation.jobs import Draft, Written
 from reg.retrieval.index import CITED
 from reg.safety.screen import Screen
 from reg.serving.events import Ask, Drafted, Event, Failed, Finished, Piece
@@ -70,20 +71,23 @@ class Service:
 
     def steering(self, drafted: Drafted) -> Steering:
         shown = self.settings.config.serve.exemplar_text
-        exemplars = [one if shown else {name: one[name] for name in CITED} for one in drafted.exemplars]
-        return Steering(
-            attributes=drafted.attributes, exemplars=exemplars, crisis=drafted.crisis, degraded=drafted.degraded
-        )
+        exemplars = [one if shown else {name: one[name] for name in CITED} for one in drafted.behind["exemplars"]]
+        return Steering.model_validate(drafted.behind | {"exemplars": exemplars, "crisis": drafted.crisis})
 
     async def events(self, ask: Ask, streamed: bool) -> AsyncIterator[list[Event]]:
         """`Drafted` waits for the first words, so that a failure to start can still set the status."""
         if await self._is_crisis(ask.dialogue):
             self.metrics.crises.inc()
-            text, events = self.settings.config.crisis.message, list[Event]([Drafted({}, [], crisis=True)])
+            nothing = Drafted(Draft(ask.dialogue, {}, frozenset(), [], False).behind(), crisis=True)
+            text, events = self.settings.config.crisis.message, list[Event]([nothing])
             for choice in range(len(ask.wishes)):
                 events += [Piece(choice, text), Finished(choice, Written(text, "stop", 0, 0))]
             yield events
             return
+        try:
+            self.settings.run.check_request(ask.request, self.settings.llm is not None)
+        except InputError as error:
+            raise Refusal(400, str(error), "emotion") from None
         if self.queued >= self.settings.config.serve.max_queue:
             raise Refusal(429, "the queue is full; try again shortly", code="queue_full")
         self.queued += 1
@@ -123,7 +127,7 @@ class Service:
                         raise Refusal(failed.status, failed.message, retry_after=failed.retry_after)
                     held += events
                     if started or len(held) > 1 or not ask.wishes:
-                        self.metrics.degraded.inc(isinstance(held[0], Drafted) and held[0].degraded)
+                        self.metrics.degraded.inc(isinstance(held[0], Drafted) and held[0].behind["degraded"])
                         started, ready, held = True, held, []
                         yield ready
                 return

@@ -9,6 +9,7 @@ from typing import Self
 from reg.config import Config
 from reg.generation.endpoint import Endpoint
 from reg.run import Run
+from reg.search.places import Place
 
 KEY = "REG_API_KEY"
 
@@ -29,12 +30,15 @@ class Settings:
     run: Run
     config: Config
     llm: Endpoint | None
+    search: Place | None
     key_digest: bytes | None
     no_auth: bool
     """Answer other machines even without a key."""
 
     @classmethod
-    def of(cls, run: Run, config: Config, llm: Endpoint | None, no_auth: bool) -> Self:
+    def of(cls, run: Run, config: Config, llm: Endpoint | None, search: Place | None, no_auth: bool) -> Self:
         run.check_can_reply(llm is not None)
+        if search:
+            run.check_can_search(llm is not None)
         key = os.environ.get(KEY, "").strip()
-        return cls(run, config, llm and replace(llm, retries=0), digest(key) if key else None, no_auth)
+        return cls(run, config, llm and replace(llm, retries=0), search, digest(key) if key else None, no_auth)

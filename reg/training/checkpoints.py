@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reg.storage import Location
-from reg.training.loop import History, Loop
+from reg.training.loop import History, Loop, best_record
 from reg.training.objective import Objective
 from reg.training.parallel import assign, rank_and_workers, whole
 
@@ -36,7 +36,7 @@ class Checkpoints:
 
     def save(self, loop: Loop, before_commit: Callable[[], None] = lambda: None) -> None:
         """Every worker must call this."""
-        rank, place = rank_and_workers()[0], self.folder / f"step-{len(loop.history):09}"
+        rank, place = rank_and_workers()[0], self._place(len(loop.history))
         names = ["history.json"]
         for wave in _waves(loop):
             own = {}
@@ -53,7 +53,7 @@ class Checkpoints:
             (place / "history.json").write_json(loop.history)
             before_commit()
             (place / _LIST).write_json({name: (place / name).size() for name in names})
-            kept = list(self._complete())[:KEPT]
+            kept = [*list(self._complete())[:KEPT], self._best(loop.history)]
             for other in self.folder.children():
                 if other not in kept:
                     other.delete()
@@ -75,8 +75,8 @@ class Checkpoints:
                     assign(target, value)
 
     def export(self, objective: Objective, out: Location) -> None:
-        """Write the last weights as plain models. It takes one process, and an objective as it was before training."""
-        place = self.latest()
+        """Write the best weights as plain models. It takes one process, and an objective as it was before training."""
+        place = self._best(self.history())
         assert place
         parameters = dict(objective.float().named_parameters())
         for name in (name for name in (place / _LIST).read_json() if name.startswith("weights")):
@@ -84,6 +84,12 @@ class Checkpoints:
                 assign(parameters[key], value)
         with out.uploaded() as folder:
             objective.save(folder)
+
+    def _place(self, step: int) -> Location:
+        return self.folder / f"step-{step:09}"
+
+    def _best(self, history: History) -> Location | None:
+        return self._place(record["step"]) if (record := best_record(history)) else None
 
     def _complete(self) -> Iterator[Location]:
         """Newest first."""

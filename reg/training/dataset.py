@@ -9,8 +9,10 @@ from typing import Self
 import pyarrow as pa
 
 from reg.cluster.session import Cluster
-from reg.config import Data
+from reg.config import OWN_INDEX, Data
 from reg.corpus import sources
+from reg.corpus.options import Options
+from reg.corpus.pairs import PAIR
 from reg.corpus.tally import Tally
 from reg.errors import InputError
 from reg.parts import Part, stored
@@ -37,11 +39,14 @@ class Dataset:
         return sum(one.pairs for one in self.train)
 
     @classmethod
-    def read(cls, config: Data, seed: int, work: Location, cluster: Cluster | None = None) -> Self:
-        earlier = [Run.open(run).manifest for run in config.exclude]
+    def read(
+        cls, config: Data, seed: int, work: Location, cluster: Cluster | None = None, tuned: Run | None = None
+    ) -> Self:
+        """For a tuning, what was removed from its run stays out, and `data.train` can name that run's exemplars."""
+        earlier = [Run.open(run).manifest for run in config.exclude] + ([tuned.manifest] if tuned else [])
         keep = partial(Group, config, seed, earlier, work)
         inputs = {"data.train": config.train} | ({"data.valid": config.valid} if config.valid else {})
-        corpora = {key: _Corpus(names, config, keep, work / key, cluster) for key, names in inputs.items()}
+        corpora = {key: _Corpus(names, config, keep, work / key, cluster, tuned) for key, names in inputs.items()}
         if not all(corpus.pairs for corpus in corpora.values()):
             raise InputError("data.exclude: leaves data.train or data.valid with no pair; give other conversations")
 
@@ -78,16 +83,40 @@ class Dataset:
 
 class _Corpus:
     def __init__(
-        self, names: Sequence[str], config: Data, keep: partial[Group], work: Location, cluster: Cluster | None
+        self,
+        names: Sequence[str],
+        config: Data,
+        keep: partial[Group],
+        work: Location,
+        cluster: Cluster | None,
+        tuned: Run | None,
     ) -> None:
-        files = sources.find(names, (found := Tally()).passed_over)
+        given = [one for name in names for one in (_exported(tuned, work) if tuned and name == OWN_INDEX else [name])]
+        files = sources.find(given, (found := Tally()).passed_over)
         self._spread = spread_for(files, cluster)
-        staged = stage(files, config.options, work, keep, self._spread)
+        options = Options.parse(None, None) if list(names) == [OWN_INDEX] else config.options
+        staged = stage(files, options, work, keep, self._spread)
         self.groups, self.tally, self.terms = staged.results, found + staged.tally, staged.terms
+        if list(names) == [OWN_INDEX]:
+            self.terms = {}  # the run has them already
         self.pairs = sum(group.pairs for group in self.groups)
 
     def choose(self, draws: range, valid: frozenset[Said] = frozenset()) -> list[Chosen]:
         return self._spread([partial(group.choose, draws, valid) for group in self.groups])
+
+
+def _exported(run: Run, work: Location) -> list[sources.Source]:
+    """Its exemplars as a corpus of plain pairs."""
+    files = []
+    for shard in run.shards:
+        if pairs := (shard / "exemplars.parquet").read_table(columns=PAIR.names):
+            (file := work / f"{shard.name}.parquet").write_table(
+                pairs.sort_by([("conversation_id", "ascending"), ("turn", "ascending")])
+            )
+            files.append(sources.Source(file, OWN_INDEX, file.path))
+    if not files:
+        raise InputError(f"{run.folder}: its index is empty; give data.train")
+    return files
 
 
 def _summary(corpora: dict[str, _Corpus], train: int, valid: int, shared: int) -> str:

@@ -1,10 +1,12 @@
 """Pairs become examples that hold all that a training step needs, so that no worker needs the index or the teacher."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from reg.attributes.emotions import DIMENSIONS, to_points
 from reg.attributes.levels import UNSET, to_codes
 from reg.attributes.planner import Plan, Planner
 from reg.cluster.tasks import Hosts
@@ -16,20 +18,25 @@ from reg.retrieval import scoring
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import to_matrix
 from reg.storage import Location
-from reg.training.candidates import Candidates
+from reg.training.candidates import Candidate, Candidates
 from reg.training.objective import Example
 from reg.training.teacher import Exemplars, Teacher, by_own_words
 
-_SHARE_OF_LEVELS_REQUESTED = 0.75
+_SHARE_REQUESTED = 0.75
 
 
 def rehearse(planner: Planner, pairs: pa.Table, stage: Stage, random: np.random.Generator) -> Plan:
-    """Plans as they come at reply time: the first have no request, and the others ask for some of the true levels."""
+    """Plans as they come at reply time: the first have no request, and the others ask for some of what is true."""
     rows = pairs.drop_columns(["vector", "topic"]).to_pylist()
     truth = to_codes(rows)
     steered = np.arange(len(rows))[:, None] >= round(stage.planned_share * len(rows))
-    requests = np.where(steered & (random.random(truth.shape) < _SHARE_OF_LEVELS_REQUESTED), truth, UNSET)
-    return planner.plan([row["context"] for row in rows], to_matrix(pairs["vector"]), requests)
+    asked, wanted = steered & (random.random(truth.shape) < _SHARE_REQUESTED), to_points(rows)
+    if DIMENSIONS[0] in pairs.column_names:  # most then ask for an emotion, and few for levels beside it
+        for_emotion, not_levels = random.random((2, len(rows), 1)) < _SHARE_REQUESTED
+        wanted[~(steered & for_emotion & (random.random(wanted.shape) < _SHARE_REQUESTED))] = np.nan
+        asked &= ~(for_emotion & not_levels)
+    contexts = [row["context"] for row in rows]
+    return planner.plan(contexts, to_matrix(pairs["vector"]), np.where(asked, truth, UNSET), wanted)
 
 
 class PlainExamples:
@@ -51,55 +58,80 @@ class PlainExamples:
         ]
 
 
-class RetrievalExamples:
-    """For the joint stage: also the best candidates' text and, with a teacher, what the retriever learns from."""
+class Retrieved(NamedTuple):
+    pairs: list[Pair]
+    plan: Plan
+    steering: np.ndarray
+    best: list[dict[str, Any]]
+    candidates: list[list[Candidate]]
 
-    def __init__(
-        self, config: Config, snapshot: Location, shards: Hosts, g1: Location, g2: Location, device: str
-    ) -> None:
-        self._config, self._candidates = config, Candidates(shards, config.retriever.shards)
-        self._planner, self._encoder = Planner.load(snapshot / "planner"), Encoder.load(snapshot / "retriever")
-        self._prompts, self._teacher = load_prompts(g2, config.prompt), _teacher(config, g1, device)
+
+class RetrievalExamples:
+    """As the reply path prompts G2: also the best exemplars' text and, in a run with affect, the emotion."""
+
+    swap_probability = 0.0
+
+    def __init__(self, config: Config, stage: Stage, snapshot: Location, generator: Location, shards: Hosts) -> None:
+        self.config, self._stage, self._candidates = config, stage, Candidates(shards, config.retriever.shards)
+        self.planner, self.encoder = Planner.load(snapshot / "planner"), Encoder.load(snapshot / "retriever")
+        self.prompts, self.count = load_prompts(generator, config.prompt), config.joint.candidates
 
     def __call__(self, pairs: pa.Table, random: np.random.Generator) -> list[Example]:
-        joint, rows = self._config.joint, pairs.select(["conversation_id", "context", "reply"]).to_pylist()
-        plan = rehearse(self._planner, pairs, joint, random)
-        steering = scoring.steering(plan, self._config.retriever, strict=False)
-        queries = scoring.queries(self._encoder, to_matrix(pairs["vector"]), steering, self._config.retriever)
+        return self.examples(self.retrieve(pairs, random))
+
+    def retrieve(self, pairs: pa.Table, random: np.random.Generator) -> Retrieved:
+        rows, retriever = pairs.select(["conversation_id", "context", "reply"]).to_pylist(), self.config.retriever
+        plan = rehearse(self.planner, pairs, self._stage, random)
+        steering = scoring.steering(plan, retriever, strict=False)
+        queries = scoring.queries(self.encoder, to_matrix(pairs["vector"]), steering, retriever)
         own = [row["conversation_id"] for row in rows]
-        proposed = self._candidates.proposed(queries, joint.candidates, own)
-        chance = joint.swap_probability if self._teacher else 0
-        candidates = self._candidates.augmented(proposed, queries, own, joint.candidates, chance, random)
-        exemplars = [[one.exemplar for one in found] for found in candidates]
-        shown = [[exemplar["reply"] for exemplar in found[: self._config.prompt.exemplars]] for found in exemplars]
-        examples = [
-            {
-                "source": self._prompts.source(row["context"], plan.levels[n], plan.requested[n], shown[n]),
-                "target": self._prompts.target(row["reply"]),
-            }
-            for n, row in enumerate(rows)
-        ]
-        if not self._teacher:
-            return examples
-        teacher = self._teacher(rows, exemplars)
-        tokens, topics = self._encoder.tokenize([row["context"] for row in rows]), to_matrix(pairs["topic"])
+        proposed = self._candidates.proposed(queries, self.count, own)
+        candidates = self._candidates.augmented(proposed, queries, own, self.count, self.swap_probability, random)
+        best = [(found or others)[0].exemplar for found, others in zip(proposed, candidates, strict=True)]
+        return Retrieved(rows, plan, steering, best, candidates)
+
+    def examples(self, retrieved: Retrieved) -> list[Example]:
+        shown = [[one.exemplar["reply"] for one in own[: self.config.prompt.exemplars]] for own in retrieved.candidates]
+        return [self.example(pair, retrieved.plan, row, shown[row]) for row, pair in enumerate(retrieved.pairs)]
+
+    def example(
+        self, pair: Pair, plan: Plan, row: int, exemplars: Sequence[str], passages: Sequence[str] = ()
+    ) -> Example:
+        emotion = plan.emotion_of(row) if self.config.affect.conditioning else ()
+        source = self.prompts.source(
+            pair["context"], plan.levels[row], plan.requested[row], exemplars, emotion, passages
+        )
+        return {"source": source, "target": self.prompts.target(pair["reply"])}
+
+
+class TeacherExamples(RetrievalExamples):
+    """For the joint stage: also what the retriever learns from."""
+
+    def __init__(
+        self, config: Config, snapshot: Location, g1: Location, g2: Location, device: str, shards: Hosts
+    ) -> None:
+        super().__init__(config, config.joint, snapshot, g2, shards)
+        self.swap_probability, self._teacher = config.joint.swap_probability, _teacher(config, g1, device)
+
+    def __call__(self, pairs: pa.Table, random: np.random.Generator) -> list[Example]:
+        retrieved = self.retrieve(pairs, random)
+        teacher = self._teacher(retrieved.pairs, [[one.exemplar for one in own] for own in retrieved.candidates])
+        tokens, topics = self.encoder.tokenize(pairs["context"].to_pylist()), to_matrix(pairs["topic"])
         return [
             example
             | {
                 "query": tokens[n],
-                "steering": steering[n],
+                "steering": retrieved.steering[n],
                 "topic": topics[n],
-                "keys": [one.key for one in candidates[n]],
+                "keys": [one.key for one in retrieved.candidates[n]],
                 "teacher": teacher[n].astype(np.float32),
-                "best": "{conversation_id}/{turn}".format(**proposed[n][0].exemplar),
+                "best": "{conversation_id}/{turn}".format(**retrieved.best[n]),
             }
-            for n, example in enumerate(examples)
+            for n, example in enumerate(self.examples(retrieved))
         ]
 
 
-def _teacher(config: Config, g1: Location, device: str) -> Callable[[Sequence[Pair], Exemplars], np.ndarray] | None:
-    if config.joint.teacher == "none":
-        return None
+def _teacher(config: Config, g1: Location, device: str) -> Callable[[Sequence[Pair], Exemplars], np.ndarray]:
     if config.joint.teacher == "text":
         return by_own_words
     prompts = load_prompts(g1 / "generator", config.prompt)

@@ -13,13 +13,14 @@ import torch
 from reg.cluster.crew import Crew
 from reg.cluster.session import Cluster
 from reg.config import Config, Memory, Precision
+from reg.errors import JobError
 from reg.lease import Claim
 from reg.progress import bar
 from reg.storage import Location
 from reg.training.batches import Round
 from reg.training.board import write_events
 from reg.training.checkpoints import Checkpoints
-from reg.training.loop import Loop, Schedule
+from reg.training.loop import Loop, Schedule, best_record
 from reg.training.objective import Objective
 from reg.training.parallel import rank_and_workers
 
@@ -53,8 +54,13 @@ def hiring(config: Config, cluster: Cluster) -> Callable[[], Crew]:
 
 def train_round(label: str, task: Task, cluster: Cluster, hire: Callable[[], Crew]) -> Location:
     """Train from the last checkpoint to the round's end, and give the folder of the trained models."""
-    if len(task.checkpoints.history()) < task.schedule.stop_step:
+    if not task.schedule.is_over(task.checkpoints.history()):
         _fit(label, task, hire(), cluster.private)
+    if not best_record(history := task.checkpoints.history()):
+        raise JobError(
+            f"stopped at the first validation, since {history[-1]['stopped']}, so there is no checkpoint to keep; "
+            "raise reward.kl_weight or lower tune.learning_rate, with a new --out"
+        )
     cluster.call(partial(_export, task), Crew(1, threads=1))
     return task.folder / "trained"
 
@@ -141,7 +147,7 @@ def _progress(label: str, task: Task) -> Iterator[None]:
                     if steps := task.steps_done.read_json() - progress.n:
                         progress.update(steps)
             if succeeded:
-                progress.update(task.schedule.stop_step - progress.n)
+                progress.update(len(task.checkpoints.history()) - progress.n)
 
     succeeded = False
     watcher = threading.Thread(target=watch, daemon=True)

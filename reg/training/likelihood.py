@@ -32,7 +32,7 @@ class Likelihood(Objective):
         return [{"params": trained, "lr": self.config.learning_rate}]
 
     def layers(self) -> list[nn.Module]:
-        return [module for module in self.generator.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return [module for module in self.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     def save(self, folder: Path) -> None:
         if self.config.lora_rank:

@@ -34,9 +34,21 @@ class Schedule:
         """The share of the peak learning rate: up, then down, in straight lines."""
         return min((step + 1) / max(WARM_UP_SHARE * self.total_steps, 1), 1 - step / self.total_steps)
 
+    def is_over(self, history: History) -> bool:
+        return len(history) >= self.stop_step or any("stopped" in record for record in history[-1:])
+
+
+def best_record(history: History) -> dict[str, Any] | None:
+    """The latest of the highest merit or, where nothing has one, the last. None if a review stopped all at once."""
+    if reviewed := [record for record in history if "merit" in record]:
+        return max(reversed(reviewed), key=lambda record: record["merit"])
+    return None if "stopped" in history[-1] else history[-1]
+
 
 class Loop:
-    """A step has no randomness, so the trained weights, the optimizer's moments and the history are its whole state."""
+    """A step has no randomness but what its batch seeds, so the trained weights, the optimizer's moments and the
+    history are its whole state.
+    """
 
     def __init__(
         self, objective: Objective, device: torch.device, precision: Precision, memory: Memory | None = None
@@ -73,13 +85,13 @@ class Loop:
         after_step: Callable[[int, bool], None],
     ) -> None:
         """Train up to the schedule's stop. `after_step` hears the steps done, and whether a checkpoint is due."""
-        for step in range(len(self.history), schedule.stop_step):
-            started = time.perf_counter()
+        while not schedule.is_over(self.history):
+            step, started = len(self.history), time.perf_counter()
             figures = self._step(batch_at(step), schedule.rate(step))
             record: dict[str, Any] = {"step": step + 1, "seconds": time.perf_counter() - started, "train": figures}
             due = (step + 1) % schedule.checkpoint_steps == 0 or step + 1 == schedule.stop_step
             if due and validation:
-                record["valid"] = self._validate(validation)
+                record |= self._review(validation) or {"valid": self._validate(validation)}
             self.history.append(record)
             after_step(step + 1, due)
 
@@ -102,6 +114,14 @@ class Loop:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return totals
+
+    @torch.no_grad()
+    def _review(self, batches: Sequence[Batch]) -> dict[str, Any] | None:
+        with autocast(self.device, self.precision):
+            review = [self.objective.review(batches) if rank_and_workers()[0] == 0 else None]
+        if self.workers > 1:
+            dist.broadcast_object_list(review)
+        return review[0]
 
     @torch.no_grad()
     def _validate(self, batches: Sequence[Batch]) -> dict[str, float]:

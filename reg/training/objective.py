@@ -26,6 +26,13 @@ class Objective(nn.Module, ABC):
     def save(self, folder: Path) -> None:
         """Write the trained models, in the layout that the objective is made from. This is its last use."""
 
+    def review(self, validation: Sequence[Batch]) -> dict[str, Any] | None:
+        """For a validation that is no sum over examples: its figures as `valid`, and a `merit` or why it has `stopped`.
+
+        One worker does it. The checkpoint of the highest merit is kept, and is the result.
+        """
+        return None
+
     def layers(self) -> list[nn.Module]:
         """The large repeated blocks, which can be sharded and recomputed one at a time."""
         return []

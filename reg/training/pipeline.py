@@ -1,40 +1,35 @@
-"""`reg train`: the stages that turn a corpus into a run. Each is done once, so a repeated command resumes."""
+"""`reg train`: the stages that turn a corpus into a run."""
 
-import math
 import tempfile
 from collections.abc import Callable
 from copy import copy
 from functools import partial
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
 from reg.attributes.model import NAMES, Model
-from reg.attributes.tagging import tag_parts
 from reg.cluster.crew import Crew
 from reg.cluster.session import Cluster, connect
-from reg.cluster.tasks import hosted
-from reg.config import Config, Stage
+from reg.cluster.tasks import Hosts
+from reg.config import Config
 from reg.generation.engines import convert
 from reg.generation.generator import Generator
 from reg.lease import Claim
-from reg.parts import part
 from reg.pretrained import terms_of
 from reg.progress import say
 from reg.retrieval.encoder import Encoder
 from reg.run import Run
 from reg.storage import Location
 from reg.training.batches import Builder, Round
-from reg.training.candidates import load_shard
 from reg.training.dataset import Dataset
-from reg.training.examples import PlainExamples, RetrievalExamples
+from reg.training.examples import PlainExamples, RetrievalExamples, TeacherExamples
 from reg.training.joint import Joint
-from reg.training.launch import Task, hiring, train_round
+from reg.training.launch import Task, train_round
 from reg.training.likelihood import Likelihood
-from reg.training.loop import History, Schedule
-from reg.training.objective import Objective
-from reg.training.publish import publish
+from reg.training.loop import History
 from reg.training.refresh import refresh
-from reg.training.stream import POOL, BalancedStream, Stream
+from reg.training.stages import MakeObjective, Stages
+from reg.training.stream import POOL
 from reg.training.workspace import Workspace
 
 
@@ -75,17 +70,12 @@ def tagger_for(config: Config, data: Dataset) -> Model:
     return next(matching, None) or Model.find(NAMES[0])
 
 
-class Pipeline:
-    """The driver orders the work and holds none of the data. Whatever it sends to a worker names files."""
-
+class Pipeline(Stages):
     def __init__(self, config: Config, space: Workspace, claim: Claim, cluster: Cluster) -> None:
         """All that can be refused is tried before the folder is bound to this job."""
-        self.config, self.space, self.claim, self.cluster = config, space, claim, cluster
+        super().__init__(config, space, claim, cluster)
         self.trunk = self
         """The pipeline that does the stages which several can share."""
-        self.hire = hiring(config, cluster)
-        if not cluster.private:
-            self.hire()
         self.data = Dataset.read(config.data, config.seed, space.read, cluster)
         space.check(config, self.data.fingerprint)
         models, self.tagger = {} if space.done("start") else pretrained_models(config), tagger_for(config, self.data)
@@ -94,8 +84,7 @@ class Pipeline:
         self.run_id = space.begin(config, self.data.fingerprint)
         self.terms = self.data.terms | space.once("start", partial(self._start, models))
 
-        self.g1_steps, self.joint_steps = self._steps(config.g1), self._steps(config.joint)
-        self.sizes = [one.pairs for one in (*self.data.train, self.data.valid)]
+        self.g1_steps, self.joint_steps = self.steps(config.g1), self.steps(config.joint)
 
     def branch(self, config: Config, space: Workspace, claim: Claim) -> Self:
         """For a variant with the same data, models and steps. It shares the tags, the first index and, mostly, G1."""
@@ -109,31 +98,30 @@ class Pipeline:
         if self.config.task == "retriever":
             return self._publish({}, self.space / "refresh-0")
         owner = self.trunk if self.config.prompt.levels == self.trunk.config.prompt.levels else self
-        g1 = owner._once("g1", owner._g1)
+        g1 = owner.once("g1", owner._g1)
         joint, snapshot = self._train_jointly(owner.space / "g1/trained")
         self._publish({"g1": g1, "joint": joint}, snapshot)
 
     def index(self) -> None:
-        self._once("tag", self._tag)
-        self._once("refresh-0", partial(self._refresh, self.space / "tagged", self.space / "refresh-0"))
+        self.once("tag", self.tag)
+        self.once("refresh-0", partial(self._refresh, self.space / "tagged", self.space / "refresh-0"))
 
     def _train_jointly(self, g1: Location) -> tuple[History, Location]:
         """Also gives the last snapshot of the retriever, the planner and the index."""
-        self._once("joint-start", partial(self._start_jointly, g1))
+        self.once("joint-start", partial(self._start_jointly, g1))
         snapshot, distils = self.trunk.space / "refresh-0", self.config.joint.teacher != "none"
         rounds = min(self.config.joint.rounds, self.joint_steps) if distils else 1
         bounds = [self.joint_steps * number // rounds for number in range(rounds + 1)]
         for number, (first, stop) in enumerate(pairwise(bounds)):
             label, newer = f"round {number + 1}/{rounds}", self.space / f"refresh-{number + 1}"
-            history = self._once(f"joint-{number}", partial(self._joint_round, label, range(first, stop), g1, snapshot))
+            history = self.once(f"joint-{number}", partial(self._joint_round, label, range(first, stop), g1, snapshot))
             if distils:
-                self._once(newer.name, partial(self._refresh_trained, snapshot, newer))
+                self.once(newer.name, partial(self._refresh_trained, snapshot, newer))
                 (self.space / f"refresh-{number}").delete()
                 snapshot = newer
         return history, snapshot
 
     def _publish(self, history: dict[str, History], last: Location) -> None:
-        say("Writing the run and its report")
         parts = {
             "retriever": last / "retriever",
             "planner": last / "planner",
@@ -141,27 +129,8 @@ class Pipeline:
             "topic-encoder": self.space / "joint/start/retriever" if history else last / "retriever",
             "tagger": self.trunk.space / "tagger",
         } | ({"generator": self.space / "joint/trained/generator"} if history else {})
-        facts = self.data.removed | {
-            "run_id": self.run_id,
-            "config": self.config,
-            "data_fingerprint": self.data.fingerprint,
-            "taggers": self.trunk.space.result("tag"),
-            "terms": self.terms | {"tagger": self.tagger.card["terms"]},
-        }
-        work = partial(publish, self.space.run, parts, facts, history, self.data.valid.file, self.claim)
-
-        def attempt() -> None:
-            crew = self.hire()
-            self.cluster.call(partial(work, crew.device), crew)
-
-        self.cluster.persist(attempt)
-
-    def _once(self, stage: str, do: Callable[[], Any]) -> Any:
-        self.claim.check()
-        return self.space.once(stage, partial(self.cluster.persist, do))
-
-    def _steps(self, stage: Stage) -> int:
-        return math.ceil(min(stage.epochs * self.data.pairs, stage.max_examples or math.inf) / stage.batch_size)
+        terms = self.terms | {"tagger": self.tagger.card["terms"]}
+        self.publish(parts, {"run_id": self.run_id, "taggers": self.trunk.space.result("tag"), "terms": terms}, history)
 
     def _start(self, models: dict[str, Generator | Encoder]) -> dict[str, str]:
         """Put the pretrained models in the run's storage, so that no worker needs the hub. Gives their terms."""
@@ -171,14 +140,6 @@ class Pipeline:
                 model.save(folder)
         generators = (self.config.g1.model, self.config.joint.model) if self.config.task == "replies" else ()
         return {name: terms_of(name) for name in (*generators, self.config.retriever.model) if name}
-
-    def _tag(self) -> list[str]:
-        """The training pairs in parts, then the validation pairs as one more. Gives the taggers of the former."""
-        pairs = [one.file for one in (*self.data.train, self.data.valid)]
-        tagged = [part(self.space / "tagged", number) for number in range(len(pairs))]
-        keep_others, on_gpus = not self.config.data.tagger, self.config.device != "cpu"
-        tag_parts(self.tagger, self.space / "tagger", pairs, tagged, self.sizes, self.cluster, keep_others, on_gpus)
-        return sorted({name if name and keep_others else self.tagger.name for name in self.data.taggers})
 
     def _refresh(self, pairs: Location, snapshot: Location) -> None:
         refresh(self.config, pairs, snapshot, self.sizes, self.cluster, self.hire)
@@ -191,8 +152,8 @@ class Pipeline:
         g1, snapshot, stage = self.space / "g1", self.trunk.space / "refresh-0", self.config.g1
         batches = Round(g1 / "batches-0", range(self.g1_steps), stage.batch_size)
         examples = partial(PlainExamples, self.config, snapshot / "planner", g1 / "start/generator")
-        self._write("Preparing G1", stage, batches, examples, snapshot, 0, self.hire())
-        return self._task("g1", partial(Likelihood, config=stage), batches, self.g1_steps)
+        self.write("Preparing G1", stage, batches, examples, snapshot / "pairs")
+        return self.task("g1", stage, partial(Likelihood, config=stage), batches, self.g1_steps)
 
     def _g1(self) -> History:
         self._borrow("g1/start")
@@ -218,33 +179,13 @@ class Pipeline:
         # The stream goes on where G1 stopped: its scores as a teacher mean most on pairs that it has not seen.
         passed = self.g1_steps * self.config.g1.batch_size * (POOL if self.config.g1.balance else 1)
         offset, crew = passed // (POOL if stage.balance else 1), self.hire()
-        if not batches.is_written:
-            with hosted([partial(load_shard, folder) for folder in (snapshot / "index").children()]) as shards:
-                models = (g1, joint / "start/generator", crew.device)
-                examples = partial(RetrievalExamples, self.config, snapshot, shards, *models)
-                self._write(f"Teacher, {label}", stage, batches, examples, snapshot, offset, crew)
-        objective: Callable[[Location], Objective] = partial(Likelihood, config=stage)
-        if stage.teacher != "none":
-            objective = partial(Joint, config=stage, prefers_levels=self.config.prompt.levels)
-        task = self._task("joint", objective, batches, self.joint_steps)
+        g2 = joint / "start/generator"
+        examples: Callable[[Hosts], Builder] = partial(TeacherExamples, self.config, snapshot, g1, g2, crew.device)
+        objective: MakeObjective = partial(Joint, config=stage, prefers_levels=self.config.prompt.levels)
+        if stage.teacher == "none":
+            examples = partial(RetrievalExamples, self.config, stage, snapshot, g2)
+            objective = partial(Likelihood, config=stage)
+        self.write_with_exemplars(f"Teacher, {label}", stage, batches, examples, snapshot, offset)
+        task = self.task("joint", stage, objective, batches, self.joint_steps)
         train_round(f"Joint, {label}", task, self.cluster, self.hire)
         return task.checkpoints.history()
-
-    def _write(
-        self,
-        label: str,
-        stage: Stage,
-        batches: Round,
-        examples: Callable[[], Builder],
-        snapshot: Location,
-        offset: int,
-        crew: Crew,
-    ) -> None:
-        pairs = (snapshot / "pairs", self.sizes[:-1], self.config.seed)
-        stream = BalancedStream(*pairs, stage.planned_share, stage.balance) if stage.balance else Stream(*pairs)
-        batches.write(label, examples, stream, offset, part(snapshot / "pairs", len(self.sizes) - 1), crew)
-
-    def _task(self, name: str, objective: Callable[[Location], Objective], batches: Round, total: int) -> Task:
-        schedule, board = Schedule(total, batches.steps.stop, self.config.checkpoint_steps), self.space.board / name
-        memory = getattr(self.config, name)
-        return Task(objective, self.space / name, batches, schedule, self.config.precision, memory, board, self.claim)

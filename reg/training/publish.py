@@ -26,7 +26,7 @@ def publish(
         source.copy_to(folder / name)
     if "generator" in parts:
         convert(parts["generator"], folder / "ctranslate2")
-    files = [file for name in (*parts, "ctranslate2") for file in (folder / name).files()]
+    files = [file for name in sorted({*parts, "ctranslate2"} - {"interlocutor"}) for file in (folder / name).files()]
     manifest = Manifest(
         format=FORMAT,
         prompt_version=prompt.VERSION,

@@ -29,10 +29,8 @@ def refresh(
     config: Config, source: Location, snapshot: Location, sizes: list[int], cluster: Cluster, hire: Callable[[], Crew]
 ) -> None:
     """Add `pairs`, `planner` and `index` to a snapshot that holds a `retriever`. The last part is for validation."""
-    parts, crew = [part(snapshot / "pairs", number) for number in range(len(sizes))], hire()
-    run_pass("Embedding", partial(_Embedder, config, source, snapshot, crew.device), parts, sizes, crew)
-
-    train, pairs, crew = parts[:-1], sum(sizes[:-1]), replace(crew, gpus=0)
+    train, pairs = embed(config, source, snapshot, sizes, crew := hire())[:-1], sum(sizes[:-1])
+    crew = replace(crew, gpus=0)
     if not (snapshot / "planner" / "weights.safetensors").exists():
         say("Fitting the planner")
         sample = train[:: math.ceil(pairs / PLANNER_PAIRS)]
@@ -42,6 +40,12 @@ def refresh(
     shards = [_shard_folder(snapshot, number) / "keys.faiss" for number in range(count)]
     shares = [len(range(number, pairs, count)) for number in range(count)]
     run_pass("Indexing", partial(_ShardBuilder, snapshot, train, config.retriever), shards, shares, crew)
+
+
+def embed(config: Config, source: Location, snapshot: Location, sizes: list[int], crew: Crew) -> list[Location]:
+    parts = [part(snapshot / "pairs", number) for number in range(len(sizes))]
+    run_pass("Embedding", partial(_Embedder, config, source, snapshot, crew.device), parts, sizes, crew)
+    return parts
 
 
 def _fit_planner(parts: list[Location], seed: int, out: Location) -> None:

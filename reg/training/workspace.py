@@ -20,8 +20,8 @@ FORMAT = 2
 
 # These change neither the batches nor, but for rounding, the result. Data is compared by content.
 _FREE_KEYS = re.compile(
-    r"workers|threads|device|precision|wait_seconds|checkpoint_steps|(decoding|rerank|crisis|llm|serve)\..*"
-    rf"|data\.(train|valid|columns|roles|exclude)|(g1|joint)\.({'|'.join(Memory.model_fields)})"
+    r"workers|threads|device|precision|wait_seconds|checkpoint_steps|(decoding|rerank|search|crisis|llm|serve)\..*"
+    rf"|data\.(train|valid|knowledge|columns|roles|exclude)|ratings\..*|(g1|joint|tune)\.({'|'.join(Memory.model_fields)})"
 )
 
 
@@ -60,7 +60,9 @@ class Workspace:
                     "repeat its config to resume it, or choose another --out"
                 )
         if fingerprint and earlier["data_fingerprint"] != fingerprint:
-            raise InputError(f"{self.run}: holds a run on other data (data.train, data.valid); choose another --out")
+            raise InputError(
+                f"{self.run}: holds a run on other data (data.train, data.valid, a tuned run); choose another --out"
+            )
 
     @contextmanager
     def held(self, tidy: bool = True) -> Iterator[Claim]:

@@ -1,0 +1,46 @@
+"""The affect scorer: a text's valence, arousal and dominance, each from 0 to 1."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from reg.attributes.emotions import DIMENSIONS
+from reg.attributes.model import BUNDLED, with_bundled_embeddings
+from reg.attributes.network import Network, OnCpu
+from reg.attributes.sentiment import sentiment_score
+from reg.storage import Location
+
+TERMS = "Trained on EmoBank (Buechel and Hahn 2017, CC BY-SA 4.0), from all-MiniLM-L6-v2 (Apache 2.0)."
+COLUMNS = [pa.field(name, pa.float64()) for name in DIMENSIONS]
+
+
+class Scorer:
+    def __init__(self, network: Network | None = None, threads: int = 1) -> None:
+        self.network = network or bundled_network()
+        self._run = OnCpu(self.network, threads)
+
+    @classmethod
+    def load(cls, folder: Location, threads: int = 1) -> Self:
+        return cls(Network.load(folder), threads)
+
+    def evidence(self, texts: Sequence[str]) -> np.ndarray:
+        """[texts, 5] the network's three outputs, VADER's score, and a constant."""
+        log_chances = self._run(texts)
+        rest = np.reshape([(sentiment_score(text), 1) for text in texts], (-1, 2))
+        return np.hstack([log_chances[..., 1] - log_chances[..., 0], rest])
+
+    def __call__(self, texts: Sequence[str]) -> np.ndarray:
+        """[texts, 3]."""
+        return np.asarray((self.evidence(texts) @ np.array(self.network.config["scale"])).clip(0, 1))
+
+    def added_to(self, pairs: pa.Table) -> pa.Table:
+        """The pairs, with a column for each dimension of their replies."""
+        for column, values in zip(COLUMNS, self(pairs["reply"].to_pylist()).round(3).T, strict=True):
+            pairs = pairs.append_column(column, [values])
+        return pairs
+
+
+def bundled_network() -> Network:
+    return with_bundled_embeddings(Location.of(BUNDLED / "affect"))

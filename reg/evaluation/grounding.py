@@ -1,0 +1,46 @@
+"""Measures of grounded replies, in percent."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from reg.corpus.pairs import Pair
+from reg.evaluation.answers import Answers
+from reg.generation.reranking import copied
+
+_SAME_PASSAGE = 0.6
+_PASTED_WORDS = 5
+
+
+def f1(text: str, other: str) -> float:
+    """Of their words, but for articles."""
+    ours, theirs = _words(text), _words(other)
+    return 200 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+
+
+def is_among(passage: str, found: Sequence[str]) -> bool:
+    """The two may have been cut from their document at other places."""
+    return any(max(copied(passage, [one], 2), copied(one, [passage], 2)) >= _SAME_PASSAGE for one in found)
+
+
+def measure(answers: Answers, pairs: Sequence[Pair]) -> dict[str, float | None]:
+    """Knowledge F1 and recall are over the pairs that name their `passage`."""
+    cases = list(zip(answers.texts, answers.drafts, pairs, strict=True))
+    known = [(text, draft, pair["passage"]) for text, draft, pair in cases if pair.get("passage")]
+    shares: dict[str, Sequence[float]] = {
+        "searched": [100 * (draft.query is not None) for draft in answers.drafts],
+        "f1": [f1(text, pair["reply"]) for text, _, pair in cases],
+        "knowledge_f1": [f1(text, passage) for text, _, passage in known],
+        "recall_5": [100 * is_among(passage, [one.passage for one in draft.found]) for _, draft, passage in known],
+        "copied": [
+            100 * copied(text, [one.passage for one in draft.sources], _PASTED_WORDS)
+            for text, draft, _ in cases
+            if draft.sources
+        ],
+    }
+    return {name: fmean(values) if values else None for name, values in shares.items()}
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(word for word in re.findall(r"\w+", text.lower()) if word not in ("a", "an", "the"))

@@ -1,0 +1,74 @@
+"""A user's documents, as passages: text, Markdown, HTML, and JSON Lines of them."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Self
+
+from bs4 import BeautifulSoup
+from markdown_it import MarkdownIt
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+
+from reg.corpus.records import read_records
+from reg.corpus.rows import NOT_UTF8
+from reg.errors import InputError
+from reg.search.passages import Passage, passages_of
+from reg.storage import Location
+
+SUFFIXES = (".txt", ".md", ".markdown", ".html", ".htm", ".jsonl", ".ndjson")
+MAX_FILE_BYTES = 20 * 2**20
+"""Of one document. A JSON Lines file holds many, and may be larger."""
+_BLOCKS = re.compile("p|div|li|tr|h[1-6]|dt|dd|pre|blockquote|section|article")
+_MARKDOWN = MarkdownIt("commonmark").enable("table")
+
+warnings.filterwarnings("ignore", module="bs4|reg.search.files")  # its guesses at what else a text may be quote it
+
+
+class _Document(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    text: str | None = Field(None, validation_alias=AliasChoices("text", "content", "body", "passage"))
+    title: str | None = None
+    url: str | None = None
+
+    @model_validator(mode="after")
+    def _has_text(self) -> Self:
+        if self.text is None:
+            raise ValueError("expected a document with text, and perhaps title and url")
+        return self
+
+
+def passages_in(file: Location, name: str) -> Iterator[Passage]:
+    """`name` is its path within the collection, and the url of a document that has none of its own."""
+    stem, _, suffix = file.name.rpartition(".")
+    if suffix.lower() in ("jsonl", "ndjson"):
+        for _, document in read_records(file, _Document):
+            yield from passages_of(document.title or stem, document.url, document.text or "")
+        return
+    if (file.size() or 0) > MAX_FILE_BYTES:
+        raise InputError(f"{file}: is above the limit of {MAX_FILE_BYTES // 2**20} MB for a document; split it")
+    if suffix.lower() in ("html", "htm"):
+        title, text = title_and_text(file.read_bytes())
+    else:
+        try:
+            title, text = "", file.read_bytes().decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(f"{file}: {NOT_UTF8}") from None
+        if suffix.lower() != "txt":
+            title, text = title_and_text(_MARKDOWN.render(text))
+    yield from passages_of(title or stem, name, text)
+
+
+def title_and_text(html: str | bytes) -> tuple[str, str]:
+    """What a reader sees, with an empty line between its blocks."""
+    page = BeautifulSoup(html, "html.parser")
+    heading = page.find("title") or page.find("h1")
+    title, parts = heading.get_text() if heading else "", []
+    for hidden in page(["script", "style", "title", "nav", "template", "noscript"]):
+        hidden.extract()
+    for node in page.descendants:
+        if tag := getattr(node, "name", None):
+            parts.append("\n\n" if _BLOCKS.fullmatch(tag) else " " * (tag in ("br", "td", "th")))
+        else:
+            parts.append(node.get_text())
+    return title, "".join(parts)

@@ -1,0 +1,52 @@
+"""A document in pieces that a small generator can read, and the interface of what finds them."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+MAX_WORDS = 45
+MAX_CHARACTERS = 1000
+_TITLE_CHARACTERS, _URL_CHARACTERS = 200, 2000
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<![A-Z]\.)(?<!\b[DMS][rst]\.)\s+(?![a-z])")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Passage(NamedTuple):
+    title: str
+    url: str | None
+    passage: str
+
+
+class Unavailable(Exception):
+    """A search failed. The message is for the operator, and holds nothing of the query."""
+
+
+class Provider(Protocol):
+    def find(self, query: str) -> list[Passage]:
+        """The likeliest first. Several threads call it at once."""
+
+
+def passages_of(title: str, url: str | None, text: str) -> Iterator[Passage]:
+    """Whole sentences of one paragraph, as many as fit. A heading or another short line joins what follows it."""
+    title, url = " ".join(_cleaned(title[:_TITLE_CHARACTERS]).split()), _cleaned(url or "")[:_URL_CHARACTERS] or None
+    words: list[str] = []
+    for paragraph in re.split(r"\n[^\S\n]*\n", _cleaned(text)):
+        for sentence in map(str.split, _SENTENCE_END.split(paragraph)):
+            for piece in (sentence[start : start + MAX_WORDS] for start in range(0, len(sentence), MAX_WORDS)):
+                if len(words) + len(piece) > MAX_WORDS:
+                    yield _passage(title, url, words)
+                    words = []
+                words += piece
+        if len(words) > MAX_WORDS // 3:
+            yield _passage(title, url, words)
+            words = []
+    if words:
+        yield _passage(title, url, words)
+
+
+def _passage(title: str, url: str | None, words: list[str]) -> Passage:
+    return Passage(title, url, " ".join(words)[:MAX_CHARACTERS])
+
+
+def _cleaned(text: str) -> str:
+    return _UNPRINTABLE.sub(" ", text)

@@ -1,0 +1,28 @@
+"""What `--search` names: the address of a SearXNG instance, or a folder or file of documents."""
+
+import os
+from urllib.parse import urlsplit
+
+from reg.errors import InputError
+from reg.storage import Location, PathLike
+
+Place = str | Location
+
+
+def parse_place(where: PathLike | None) -> Place | None:
+    if where is None:
+        return None
+    if not isinstance(where, str | os.PathLike) or not (typed := os.fspath(where).strip()):
+        raise InputError("--search must name a folder, a JSON Lines file or the address of a SearXNG instance")
+    if not typed.lower().startswith(("http://", "https://")):
+        if not (place := Location.of(typed)).exists():
+            raise InputError(f"--search {typed}: no such folder or file; an address starts with http:// or https://")
+        return place
+    try:
+        parts = urlsplit(typed)
+        valid = parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or parts.username or parts.password or parts.query:
+        raise InputError("--search must be like http://127.0.0.1:8888, with no password and no query")
+    return parts._replace(path=parts.path.rstrip("/").removesuffix("/search") + "/search", fragment="").geturl()

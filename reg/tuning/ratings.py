@@ -1,0 +1,113 @@
+"""`reg tune RUN ratings`: the reranking weights that best foretell which of two replies people prefer."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GroupKFold
+from tabulate import tabulate
+
+from reg.attributes.emotions import DIMENSIONS, parse_emotion
+from reg.attributes.levels import parse_request
+from reg.bot import BATCH, Replier
+from reg.config import Config, Rerank
+from reg.errors import InputError
+from reg.evaluation.reply_files import read_replies
+from reg.generation.jobs import Request
+from reg.generation.local import LocalWriter
+from reg.progress import in_slices
+from reg.rating import sheet
+from reg.run import Run
+from reg.tuning.job import Job, Method
+
+MIN_ITEMS, FOLDS = 20, 5
+
+
+def fitted(differences: np.ndarray, first_won: np.ndarray) -> np.ndarray:
+    """Bradley and Terry's weights, from [votes, merits] by how much the first reply had more of each."""
+    spread = np.sqrt((differences**2).mean(axis=0)).clip(1e-9)
+    both_ways = np.vstack([differences, -differences]) / spread, np.r_[first_won, ~first_won]
+    return np.asarray(LogisticRegression(C=0.5, fit_intercept=False).fit(*both_ways).coef_[0] / spread)
+
+
+def refitted(old: Rerank, names: Sequence[str], differences: np.ndarray, first_won: np.ndarray) -> Rerank:
+    """A merit in which no two replies differ keeps its weight, so the new ones take the scale of those they replace.
+
+    `order` cannot be told from a reply's text, and gives way to `likelihood`.
+    """
+    new, before = fitted(differences, first_won), np.array([getattr(old, name) for name in names])
+    scale = (np.linalg.norm(differences @ before) or 1) / (np.linalg.norm(differences @ new) or 1)
+    varied = np.abs(differences).max(axis=0) > 1e-6
+    weights = {name: round(float(value), 4) for name, value, use in zip(names, scale * new, varied, strict=True) if use}
+    return old.model_copy(update=weights | {"order": 0.0})
+
+
+class Ratings(Method):
+    def __init__(self, run: Run, config: Config) -> None:
+        super().__init__(run, config)
+        if len(config.ratings.replies) != 2 or not config.ratings.sheets:
+            raise InputError(
+                "give the rated replies and their sheets: ratings.replies=[a.jsonl,b.jsonl] ratings.sheets=…"
+            )
+        ratings = sheet.read_sheets(config.ratings.sheets, sheet.items_of(*config.ratings.replies))
+        self._votes = [
+            (one.item, choice == "1")
+            for one in ratings
+            for choice in one.choices.values()
+            if choice in ("1", "2") and len(set(one.item.shown)) == 2
+        ]
+        self._items = list({item.id: item for item, _ in self._votes}.values())
+        if len(self._items) < MIN_ITEMS:
+            raise InputError(f"ratings.sheets: prefer one reply in {len(self._items)} items; rate at least {MIN_ITEMS}")
+        first = read_replies(config.ratings.replies[0])
+        self._requests = {item.id: _request(first[item.turn].request) for item in self._items}
+        for request in self._requests.values():
+            run.check_request(request, has_llm=False)
+        self.inputs = str(sorted((item.id, won) for item, won in self._votes))
+        if any(one.rater.lower().startswith(sheet.MODEL_LABELLED) for one in ratings):
+            self.terms["reranking weights"] = "Fitted to model-labelled ratings"
+
+    def apply(self, job: Job) -> list[str]:
+        names, by_item = self._differences(job.run)
+        differences, items = (
+            np.array([by_item[item.id] for item, _ in self._votes]),
+            [item.id for item, _ in self._votes],
+        )
+        first_won, old = np.array([won for _, won in self._votes]), self.config.rerank
+        new = refitted(old, names, differences, first_won)
+        job.config = self.config.model_copy(update={"rerank": new})
+
+        right = 0
+        for seen, unseen in GroupKFold(FOLDS).split(differences, groups=items):
+            right += ((differences[unseen] @ fitted(differences[seen], first_won[seen]) > 0) == first_won[unseen]).sum()
+        before = ((differences @ [getattr(old, name) for name in names] > 0) == first_won).mean()
+        return [
+            tabulate(
+                [(n, getattr(old, n), getattr(new, n)) for n in ("order", *names)], ["rerank", "before", "fitted"]
+            ),
+            f"Of {len(items):,} preferences, the old weights agree with {before:.0%}, "
+            f"and weights fitted to other items with {right / len(items):.0%}.",
+        ]
+
+    def _differences(self, run: Run) -> tuple[list[str], dict[str, np.ndarray]]:
+        several = self.config.decoding.model_copy(update={"candidates": 2})  # or no neighbours would be retrieved
+        replier = Replier(run, self.config.model_copy(update={"decoding": several}))
+        writer = replier.writer
+        assert isinstance(writer, LocalWriter)
+        unknowable, differences = {"order"} | (set() if run.was_tuned("affect") else {"reverse"}), {}
+        for items in in_slices(self._items, BATCH, "Measuring"):
+            own = [
+                replier.index.own_conversations({"conversation_id": one.turn[0], "context": one.dialogue})
+                for one in items
+            ]
+            drafts = replier.draft([one.dialogue for one in items], [self._requests[one.id] for one in items], own)
+            for item, draft in zip(items, drafts, strict=True):
+                merits = writer.reranker.merits(draft, writer.source(draft), item.shown)
+                names = [name for name in merits if name not in unknowable]
+                differences[item.id] = np.array([merits[name]() for name in names]) @ [1, -1]
+        return names, differences
+
+
+def _request(stored: Request) -> Request:
+    emotion = {name: value for name, value in stored.items() if name in DIMENSIONS}
+    return {**parse_request({name: stored[name] for name in stored.keys() - emotion.keys()}), **parse_emotion(emotion)}

@@ -1,0 +1,55 @@
+"""What the methods that tune by reward share."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from tabulate import tabulate
+
+from reg.config import Stage
+from reg.evaluation.tables import heading
+from reg.training.examples import RetrievalExamples
+from reg.training.loop import best_record
+from reg.training.objective import Example
+from reg.training.reward import Critic, Rewarded
+from reg.tuning.job import Job
+
+_MESSAGES, _CHARACTERS = 7, 2000
+
+
+class RewardExamples(RetrievalExamples):
+    """Also a seed for the samples, and the text that a critic reads."""
+
+    def __call__(self, pairs: pa.Table, random: np.random.Generator) -> list[Example]:
+        self.count = max(self.count, shown := self.config.reward.candidates)
+        retrieved, limit = self.retrieve(pairs, random), self.config.reward.max_tokens
+        return [
+            example
+            | {
+                "seed": int(random.integers(2**62)),
+                "dialogue": [one | {"content": one["content"][-_CHARACTERS:]} for one in pair["context"][-_MESSAGES:]],
+                # Through the generator's tokens, or its spelling would give it away.
+                "reply": self.prompts.text(self.prompts.target(pair["reply"], limit)),
+                "candidates": [one.exemplar["reply"][:_CHARACTERS] for one in own[:shown]],
+            }
+            for example, pair, own in zip(self.examples(retrieved), retrieved.pairs, retrieved.candidates, strict=True)
+        ]
+
+
+def critic_stage(job: Job) -> Stage:
+    """For the training that comes first."""
+    tune = job.config.tune
+    own = {"max_examples": job.config.reward.critic_examples, "batch_size": max(tune.batch_size, 16), "balance": 0}
+    return tune.model_copy(update=own | {"learning_rate": 5e-4})
+
+
+def tune_by_reward(job: Job, critic: Callable[[], Critic]) -> list[str]:
+    job.tune(partial(Rewarded, config=job.config, critic=critic), job.examples(RewardExamples))
+    history = job.history["tune"]
+    best = best_record(history)
+    assert best
+    names = [name for name in best["valid"] if not name.startswith("start_")]
+    rows = [[heading(name), best["valid"][f"start_{name}"], best["valid"][name]] for name in names]
+    lines = [tabulate(rows, ["on validation", "start", f"step {best['step']}, which is kept"], floatfmt=".3f")]
+    return lines + [f"Stopped at step {one['step']}: {one['stopped']}." for one in history if "stopped" in one]
