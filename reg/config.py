@@ -161,7 +161,7 @@ class Joint(Stage):
 
 
 class Tune(Stage):
-    """What `reg tune` trains. How it freezes, balances and saves memory starts out as in the run's joint stage."""
+    """What `reg tune` trains. Freezing, LoRA, balance, accumulation and checkpointing start as in the joint stage."""
 
     method: Method | None = None
     """Each has a preset of its name."""
@@ -310,7 +310,9 @@ class Search(Section):
     min_similarity: float = Field(default=0.25, ge=-1, le=1)
     """A passage with a lower cosine to the query and the message counts as not found."""
     timeout_seconds: float = Field(default=3, gt=0, le=60)
-    """How long a search of the web may take."""
+    """How long a search may take."""
+    query_seconds: PositiveFloat = 8
+    """How long an LLM may take to write the query."""
     notice: str = "I couldn't look that up."
     """Starts a reply whose search failed or found nothing."""
 

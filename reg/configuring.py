@@ -16,6 +16,7 @@ _MAPS = ("data.columns", "data.roles")
 """The keys below these are the user's own."""
 _FOR_TUNING = ("tune.", "affect.", "ratings.", "reward.", "guards.", "intention", "data.knowledge")
 _SETTLED = ("task", "prompt.", "retriever.", "g1.", "joint.", "tagger.", "data.tagger")
+_INHERITED = ("frozen_layers", "lora_rank", "balance", "gradient_accumulation", "gradient_checkpointing")
 _KEPT = (*_SETTLED, *AT_REPLY_TIME, "data.redact")
 
 # The wheel carries the presets inside the package; a checkout has them beside it.
@@ -49,8 +50,12 @@ def load_tuning(run: Config, source: str, overrides: Sequence[str] = ()) -> Conf
     if other := next((key for key in changes if key.startswith(_SETTLED) and key not in AT_REPLY_TIME), None):
         raise InputError(f"{other}: was settled when the run was trained; tuning has its own keys, under tune")
     kept = {key: value for key, value in flatten(run.model_dump()).items() if key.startswith(_KEPT)}
-    stage = {f"tune.{key}": getattr(run.joint, key) for key in ("frozen_layers", "lora_rank", "balance")}
+    stage = {f"tune.{key}": getattr(run.joint, key) for key in _INHERITED}
     config = validated(Config, kept | stage | {"data.train": OWN_INDEX} | changes)
+    if run.joint.fsdp and not (config.tune.fsdp or config.tune.lora_rank):
+        raise InputError(
+            "this run's model needed FSDP; add tune.lora_rank=16, or tune.fsdp=true with workers and a low rate"
+        )
     if not config.tune.method:
         raise InputError(f"{source}: lacks tune.method; set it to one of {', '.join(get_args(Method))}")
     return config

@@ -122,7 +122,7 @@ def test_pieces_and_a_restart_change_nothing(start, tmp_path):
 
 def test_a_guard_stops_the_loop_and_the_best_checkpoint_is_the_result(start, tmp_path, monkeypatch):
     class Peaking(Planted):
-        merits = iter([0, 9, 1, 2, 3])
+        merits = iter([0, 9, 0, 1, 0, 2, 0, 3])
 
         def forward(self, rows, replies):
             is_review = len(rows) == len(replies)

@@ -44,7 +44,7 @@ def llm():
     def answer(said):
         if not said.startswith("[{"):
             return REPLY
-        return "None." if "dog" in said else json.loads(said)[-1]["content"]
+        return "<think>Hm.</think> None needed." if "dog" in said else json.loads(said)[-1]["content"]
 
     with Upstream(answer) as server:
         yield server
@@ -70,14 +70,15 @@ def test_a_query_is_words_alone_and_redacted(text, private):
 
 
 def test_nothing_from_before_a_crisis_message_is_seen_for_a_query():
-    assert seen_for_query(dialogue("Dark thoughts", "Call 1", "ok, a@b.org"), "Call 1") == dialogue("ok, [email]")
+    assert seen_for_query(dialogue("Dark thoughts", "Call 1", "ok, a@b.org"), "Call 1\n") == dialogue("ok, [email]")
 
 
 def test_each_kind_of_document_is_found_and_followed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(documents, "_REST", 0)
     saved(tmp_path, "\ufeffThe pools open at six.", "Pool.TXT")
-    saved(tmp_path, "# Ferry\n\nIt **leaves** at [nine](http://x).", "a/ferry.md")
-    page = "<meta charset=latin1><title>Café</title><script>secret</script><!-- secret --><p>Tea<p>costs <b>t</b>wo"
+    saved(tmp_path, "---\nowner: secret\n---\n# Ferry\n\nIt **leaves** at [nine](http://x).", "a/ferry.md")
+    page = "<meta charset=latin1><title>Café</title><script>secret</script><!-- secret -->"
+    page += "<p>Tea</p><![if x]>costs <b>t</b>wo"
     saved(tmp_path, page.encode("latin1"), "cafe.html")
     saved(
         tmp_path,
@@ -86,7 +87,7 @@ def test_each_kind_of_document_is_found_and_followed(tmp_path, monkeypatch, caps
     )
     saved(tmp_path, "secret", ".git/config.txt")
     saved(tmp_path, b"\xff", "picture.png")
-    found = Documents(Location.of(tmp_path))
+    found = Documents(Location.of(tmp_path), 60)
     assert "passing over 1 " in capsys.readouterr().err
     assert found.find("when is the pool opening") == [Passage("Pool", "Pool.TXT", "The pools open at six.")]
     assert found.find('ferry" OR NEAR(* title:') == [Passage("Ferry", "a/ferry.md", "Ferry It leaves at nine.")]
@@ -108,7 +109,7 @@ def test_each_kind_of_document_is_found_and_followed(tmp_path, monkeypatch, caps
 def test_bad_documents_are_refused(tmp_path, name, content, named):
     saved(tmp_path, content, name)
     with pytest.raises(reg.InputError, match=named):
-        Documents(Location.of(tmp_path))
+        Documents(Location.of(tmp_path), 60)
 
 
 def test_a_wrong_place_and_a_run_without_search_are_refused(bot, tmp_path):
@@ -173,6 +174,7 @@ def test_grounded_pairs_from_a_table_and_from_topical_chat(tmp_path):
         (dialogue("Hi"), "", "Hello"),
         (dialogue(said[0]), "yak yaks milk", said[1]),
     ]
+    assert reg.read(table).select(["query", "reply"]).to_pylist()[0] == {"query": "ferry", "reply": "Nine."}
     assert "CDLA" in terms["topical-chat"]
     assert len(read_knowledge([str(samples.GROUNDED)])[0]) == 800
     with pytest.raises(reg.InputError, match="give both"):

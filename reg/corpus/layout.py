@@ -97,6 +97,9 @@ class Columns:
         has_own_roles = "speaker" in self._chosen or (self._candidates("speaker") and not self._named("prompt"))
         if empathetic.is_header(self._names) and not has_own_roles:
             return self._empathetic()
+        names = {folded(name): name for name in self._names}
+        if {"context", "query", "passage"} <= names.keys():  # a grounded pair, whose query is for a search
+            self._chosen.setdefault("context", names["context"])
         shape = self._shape(lists)
         if shape == "conversation":
             found = {"messages": self._one("messages", self._candidates("messages", lists or self._names))}

@@ -68,17 +68,16 @@ class Client:
         return await self._client.chat.completions.create(model=self._model, extra_headers=self._headers, **given)
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
+    async def turn(self, seconds: float | None = None) -> AsyncIterator[None]:
         """For asking, and reading the answer. A failure is told by its kind: its words may quote the prompt or key."""
         import openai
 
+        seconds, key = (seconds, "search.query_seconds") if seconds else (self._seconds, "llm.timeout_seconds")
         try:
-            async with self._turns, asyncio.timeout(self._seconds):
+            async with self._turns, asyncio.timeout(seconds):
                 yield
         except TimeoutError:
-            raise UpstreamError(
-                f"the LLM server took over {self._seconds:g} s; raise llm.timeout_seconds", True
-            ) from None
+            raise UpstreamError(f"the LLM server took over {seconds:g} s; raise {key}", True) from None
         except openai.APIStatusError as error:
             advice = f"check {KEY}" if error.status_code in (401, 403) else "check --llm-url, --llm-model and its load"
             wait = re.fullmatch(r"[0-9]{1,6}", error.response.headers.get("retry-after", ""))

@@ -16,6 +16,7 @@ from reg.errors import UpstreamError
 from reg.generation.endpoint import Client, Endpoint, defused
 from reg.generation.jobs import Job, Written
 from reg.generation.prompt import NO_QUERY
+from reg.generation.words import words_of
 
 _EXEMPLAR_CHARACTERS = 500
 _GUIDANCE = {
@@ -97,10 +98,11 @@ class LlmWriter:
     async def _query(self, dialogue: Dialogue) -> str:
         said = defused(json.dumps(_recent(dialogue, self._config.llm.context_characters), ensure_ascii=False))
         messages = [{"role": "system", "content": _QUERY}, {"role": "user", "content": said}]
-        async with self._client.turn():
+        async with self._client.turn(self._config.search.query_seconds):
             answer = await self._client.ask(messages=messages, temperature=0, max_tokens=self._config.llm.max_tokens)
-            query = str(answer.choices[0].message.content).rpartition("</think>")[2].strip().partition("\n")[0]
-        return "" if query.strip(" .\"'*").lower() == NO_QUERY else query
+            said = (answer.choices[0].message.content or "").rpartition("</think>")[2].partition("<think>")[0]
+        query = said.strip().partition("\n")[0]
+        return "" if words_of(query.strip("\"'*`"))[:1] == [NO_QUERY] else query
 
     async def _write(self, job: Job) -> None:
         try:

@@ -102,6 +102,8 @@ class PromptBuilder(ABC):
     def words(self) -> dict[int, str]:
         """The tokens that begin a word, after a space or with a capital. The "ill" of "grill" is not among them."""
         pieces = self.tokenizer.get_vocab().items()
+        if not any(piece[0] in _SPACES for piece, _ in pieces):  # a vocabulary of whole words
+            return {token: piece for piece, token in pieces}
         return {token: piece.lstrip(_SPACES) for piece, token in pieces if piece[0] in _SPACES or piece.istitle()}
 
     def _shown(self, levels: Iterable[int], requested: Iterable[bool]) -> list[tuple[str, int, bool]]:

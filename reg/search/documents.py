@@ -2,8 +2,8 @@
 
 import re
 import sqlite3
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from pyarrow import fs
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
@@ -11,7 +11,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from reg.errors import InputError
 from reg.progress import printable, say
 from reg.search.files import SUFFIXES, passages_in
-from reg.search.passages import Passage
+from reg.search.passages import Passage, Unavailable
 from reg.storage import Location
 
 FOUND = 16
@@ -20,8 +20,9 @@ _REST = 50
 
 
 class Documents:
-    def __init__(self, place: Location) -> None:
-        self._place, self._lock, self._due = place, threading.Lock(), 0.0
+    def __init__(self, place: Location, timeout_seconds: float) -> None:
+        self._place, self._seconds, self._due = place, timeout_seconds, 0.0
+        self._worker = ThreadPoolExecutor(1)
         self._files: dict[str, tuple[tuple[int, int], range]] = {}
         """By name: the size and time that each was read at, and its rows."""
         self._next_row = 1
@@ -34,14 +35,20 @@ class Documents:
             say(f"Searching {len(self._files):,} files, and passing over {others:,} of other kinds")
 
     def find(self, query: str) -> list[Passage]:
+        try:
+            return (search := self._worker.submit(self._find, query)).result(self._seconds)
+        except TimeoutError:
+            search.cancel()
+            raise Unavailable(f"it took over {self._seconds:g} s, as when changed documents are being read") from None
+
+    def _find(self, query: str) -> list[Passage]:
         words = re.findall(r"\w+", query.lower())
         # In quotes, a word is never an operator.
         match = " OR ".join(f'"{word}"' for word in [w for w in words if w not in ENGLISH_STOP_WORDS] or words)
-        with self._lock:
-            if time.monotonic() > self._due:
-                self._follow(strict=False)
-            best = "select * from p where p match ? order by bm25(p, 2, 0, 1) limit ?"
-            return [Passage(*row) for row in self._index.execute(best, (match, FOUND))] if match else []
+        if time.monotonic() > self._due:
+            self._follow(strict=False)
+        best = "select * from p where p match ? order by bm25(p, 2, 0, 1) limit ?"
+        return [Passage(*row) for row in self._index.execute(best, (match, FOUND))] if match else []
 
     def _follow(self, strict: bool) -> int:
         """Gives the number of files of other kinds. Unless `strict`, a file that has gone bad keeps its passages."""

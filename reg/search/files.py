@@ -18,7 +18,9 @@ from reg.storage import Location
 SUFFIXES = (".txt", ".md", ".markdown", ".html", ".htm", ".jsonl", ".ndjson")
 MAX_FILE_BYTES = 20 * 2**20
 """Of one document. A JSON Lines file holds many, and may be larger."""
-_BLOCKS = re.compile("p|div|li|tr|h[1-6]|dt|dd|pre|blockquote|section|article")
+_BLOCKS = {"p", "div", "pre", "blockquote", "hr", "section", "article", "aside", "header", "footer", "main", "summary"}
+_BLOCKS |= {"h1", "h2", "h3", "h4", "h5", "h6", "ul", "ol", "li", "dl", "dt", "dd", "table", "caption", "tr", "figure"}
+_FRONT_MATTER = re.compile(r"(---|\+\+\+)\r?\n\w+ *[:=].*?\n\1\r?\n", re.DOTALL)
 _MARKDOWN = MarkdownIt("commonmark").enable("table")
 
 warnings.filterwarnings("ignore", module="bs4|reg.search.files")  # its guesses at what else a text may be quote it
@@ -47,28 +49,36 @@ def passages_in(file: Location, name: str) -> Iterator[Passage]:
         return
     if (file.size() or 0) > MAX_FILE_BYTES:
         raise InputError(f"{file}: is above the limit of {MAX_FILE_BYTES // 2**20} MB for a document; split it")
-    if suffix.lower() in ("html", "htm"):
-        title, text = title_and_text(file.read_bytes())
-    else:
-        try:
-            title, text = "", file.read_bytes().decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f"{file}: {NOT_UTF8}") from None
-        if suffix.lower() != "txt":
-            title, text = title_and_text(_MARKDOWN.render(text))
+    try:
+        content = file.read_bytes()
+        if suffix.lower() == "txt":
+            title, text = "", content.decode("utf-8-sig")
+        elif suffix.lower() in ("html", "htm"):
+            title, text = _of_html(content)
+        else:
+            title, text = _of_markdown(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{file}: {NOT_UTF8}") from None
     yield from passages_of(title or stem, name, text)
 
 
-def title_and_text(html: str | bytes) -> tuple[str, str]:
-    """What a reader sees, with an empty line between its blocks."""
-    page = BeautifulSoup(html, "html.parser")
+def _of_markdown(text: str) -> tuple[str, str]:
+    """Front matter is not shown to readers, and lends only its title."""
+    matter = _FRONT_MATTER.match(text)
+    title, body = _of_html(_MARKDOWN.render(text[matter.end() :] if matter else text))
+    named = matter and re.search(r"(?im)^title *[:=](.*)", matter[0])
+    return named[1].strip(" '\"\r") if named else title, body
+
+
+def _of_html(html: str | bytes) -> tuple[str, str]:
+    """Its title, and what a reader sees, with an empty line between blocks."""
+    page = BeautifulSoup(html, "lxml")
     heading = page.find("title") or page.find("h1")
     title, parts = heading.get_text() if heading else "", []
     for hidden in page(["script", "style", "title", "nav", "template", "noscript"]):
         hidden.extract()
     for node in page.descendants:
-        if tag := getattr(node, "name", None):
-            parts.append("\n\n" if _BLOCKS.fullmatch(tag) else " " * (tag in ("br", "td", "th")))
-        else:
-            parts.append(node.get_text())
+        tags = {getattr(one, "name", None) or "" for one in (node, node.previous_sibling)}
+        parts.append("\n\n" if tags & _BLOCKS else " " * bool(tags & {"br", "td", "th"}))
+        parts.append("" if getattr(node, "name", None) else node.get_text())
     return title, "".join(parts)

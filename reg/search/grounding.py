@@ -43,7 +43,9 @@ def as_query(text: str) -> str:
 def seen_for_query(dialogue: Dialogue, crisis_message: str = "") -> Dialogue:
     """Redacted before a model can respell it, and with nothing from before the crisis screen last answered."""
     recent = dialogue[-MESSAGES:]
-    start = max((n + 1 for n, message in enumerate(recent[:-1]) if message["content"] == crisis_message), default=0)
+    start = max(
+        (n + 1 for n, message in enumerate(recent[:-1]) if message["content"] == crisis_message.strip()), default=0
+    )
     return [
         message | {"content": redact(message["content"][-2 * _CHARACTERS :])[-_CHARACTERS:]}
         for message in recent[start:]
@@ -65,7 +67,7 @@ class Grounder:
     def provider(self, place: Place) -> Provider:
         if place not in self._providers:
             seconds = self._config.search.timeout_seconds
-            self._providers[place] = Documents(place) if isinstance(place, Location) else Web(place, seconds)
+            self._providers[place] = Documents(place, seconds) if isinstance(place, Location) else Web(place, seconds)
         return self._providers[place]
 
     def start(self, drafts: Sequence[Draft], provider: Provider) -> list[Future[Draft]]:

@@ -184,7 +184,7 @@ def _page(settings: Settings) -> tuple[str, str]:
     page = Path(__file__).with_name("chat.html").read_text("utf-8")
     emotions = NAMED if settings.llm or settings.run.was_tuned("affect") else ()
     page = page.replace("<body>", f'<body data-emotions="{" ".join(emotions)}">')
-    if settings.run.manifest.intention and not settings.llm:
+    if settings.run.manifest.intention:
         page = page.replace('id="intention" hidden', 'id="intention"')
     hashes = {
         tag: base64.b64encode(hashlib.sha256(content.encode()).digest()).decode()

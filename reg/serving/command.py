@@ -24,7 +24,7 @@ def run(settings: Settings, host: str, port: int, address: str | None) -> None:
     if isinstance(settings.search, Location):
         from reg.search.documents import Documents
 
-        Documents(settings.search)  # so that bad ones are refused here, and not in a replica
+        Documents(settings.search, timeout_seconds=1)  # so that bad ones are refused here, and not in a replica
     own, out = settings.config.serve, sys.stdout
     if not (port and (address or os.environ.get("RAY_ADDRESS"))):
         port = _free(host, port)

@@ -126,7 +126,11 @@ class Generation:
             else:
                 jobs += ticket.jobs(draft.result(), self._run_id)
         assert self._replier.writer
-        self._replier.writer.start(jobs)
+        try:
+            self._replier.writer.start(jobs)
+        except Exception as error:
+            for job in jobs:
+                job.fail(error)
 
 
 def _failure(error: BaseException) -> Failed:

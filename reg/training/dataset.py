@@ -114,8 +114,6 @@ def _exported(run: Run, work: Location) -> list[sources.Source]:
                 pairs.sort_by([("conversation_id", "ascending"), ("turn", "ascending")])
             )
             files.append(sources.Source(file, OWN_INDEX, file.path))
-    if not files:
-        raise InputError(f"{run.folder}: its index is empty; give data.train")
     return files
 
 

@@ -40,7 +40,7 @@ class Rewarded(Held):
         super().__init__(folder, config.tune)
         self.whole, self.critic = config, critic()
         self.prompts = load_prompts(folder / "generator", config.prompt)
-        self._start: dict[str, float] = {}
+        self._first_replies: list[str] = []
 
     def forward(self, batch: Batch, mine: slice) -> dict[str, Tensor]:
         rows, config = batch[mine], self.whole.reward
@@ -64,23 +64,23 @@ class Rewarded(Held):
         return {name: value / len(batch) for name, value in (sums | {"loss": loss + sums.get("loss", 0)}).items()}
 
     def review(self, validation: Sequence[Batch]) -> dict[str, Any]:
-        """Of greedy replies, as they are served. A critic that learns gives no rewards that could be compared."""
-        self._start = self._start or self._figures(self.reference, validation)
-        figures = self._figures(self.generator, validation)
-        review = {"valid": figures | {f"start_{name}": value for name, value in self._start.items()}}
-        if reason := guards.tripped(figures, self._start, sum(map(len, validation)), self.whole.guards):
+        """Of greedy replies, as they are served. If the critic learns, two steps' rewards cannot be compared."""
+        rows = [row for batch in validation for row in batch]
+        self._first_replies = self._first_replies or self._greedy(self.reference, rows)
+        start, figures = (self._figures(rows, own) for own in (self._first_replies, self._greedy(self.generator, rows)))
+        review = {"valid": figures | {f"start_{name}": value for name, value in start.items()}}
+        if reason := guards.tripped(figures, start, len(rows), self.whole.guards):
             return review | {"stopped": reason}
         return review | {"merit": 0 if self.critic.parameter_groups() else figures["reward"]}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [*super().parameter_groups(), *self.critic.parameter_groups()]
 
-    def _figures(self, generator: Generator, validation: Sequence[Batch]) -> dict[str, float]:
-        rows, greedy = (
-            [row for batch in validation for row in batch],
-            self.whole.decoding.model_copy(update={"temperature": 0}),
-        )
+    def _greedy(self, generator: Generator, rows: Batch) -> list[str]:
+        greedy = self.whole.decoding.model_copy(update={"temperature": 0})
         tokens = TorchEngine(generator, self.prompts).generate([row["source"] for row in rows], greedy)
-        replies = list(map(self.prompts.text, tokens))
+        return list(map(self.prompts.text, tokens))
+
+    def _figures(self, rows: Batch, replies: Sequence[str]) -> dict[str, float]:
         habits = guards.watched(replies, [row["dialogue"] for row in rows], self.whole.reward.words)
         return {"reward": float(self.critic(rows, replies)[0].mean())} | habits

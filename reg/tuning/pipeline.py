@@ -3,6 +3,7 @@
 import hashlib
 import tempfile
 from dataclasses import replace
+from itertools import accumulate
 
 from reg.cluster.session import Cluster, connect
 from reg.config import Config
@@ -38,6 +39,9 @@ def tune(run: Run, config: Config, out: str, address: str | None = None) -> list
         )
     if not run.has_generator:
         raise InputError(f"{run.folder}: has no generator to tune; an LLM needs no tuning for --emotion or --search")
+    names = ((shard / "exemplars.parquet").read_table(columns=["conversation_id"])[0].unique() for shard in run.shards)
+    if not any(count > 1 for count in accumulate(map(len, names))):
+        raise InputError(f"{run.folder}: its index is all but empty; fill it with `reg index add`")
     space.check(config)
     method = METHODS[config.tune.method](run, config)
 

@@ -49,6 +49,10 @@ class Ratings(Method):
             raise InputError(
                 "give the rated replies and their sheets: ratings.replies=[a.jsonl,b.jsonl] ratings.sheets=…"
             )
+        if config.decoding.candidates == 1:
+            raise InputError(
+                "this run writes one candidate, so weights would change nothing; add decoding.candidates=6"
+            )
         ratings = sheet.read_sheets(config.ratings.sheets, sheet.items_of(*config.ratings.replies))
         self._votes = [
             (one.item, choice == "1")
@@ -90,8 +94,7 @@ class Ratings(Method):
         ]
 
     def _differences(self, run: Run) -> tuple[list[str], dict[str, np.ndarray]]:
-        several = self.config.decoding.model_copy(update={"candidates": 2})  # or no neighbours would be retrieved
-        replier = Replier(run, self.config.model_copy(update={"decoding": several}))
+        replier = Replier(run, self.config)
         writer = replier.writer
         assert isinstance(writer, LocalWriter)
         unknowable, differences = {"order"} | (set() if run.was_tuned("affect") else {"reverse"}), {}
