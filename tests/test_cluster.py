@@ -1,6 +1,7 @@
 """The commands and the Serve config of cluster/, on a head and two workers that share only an S3 server.
 
-The tests build on each other. With --drill, more things are killed, and the service changes its run under load.
+The tests build on each other. Only --drill trains: it kills workers, nodes and the driver, and then the service changes
+its run under load.
 """
 
 import json
@@ -44,12 +45,6 @@ def nodes(tmp_path_factory):
         pytest.skip("needs the right to make network namespaces")
     with started(tmp_path_factory.getbasetemp()) as nodes:
         yield nodes
-
-
-@pytest.fixture
-def short(request):
-    if request.config.getoption("--drill"):
-        pytest.skip("the drill has a longer form of this")
 
 
 def refusal(nodes, *words):
@@ -133,7 +128,7 @@ def assert_same_losses(run, stages):
         assert [record["train"]["loss"] for record in ours[stage]] == pytest.approx(losses, rel=1e-4)
 
 
-def test_training_survives_a_worker_and_makes_a_plain_chat_model(short, nodes, tiny, run, tmp_path):
+def test_training_survives_a_worker_and_makes_a_plain_chat_model(drill, nodes, tiny, run, tmp_path):
     """The undisturbed run had one worker and untagged input."""
     chat = [f"joint.model={tiny}/llama", "joint.lora_rank=2", "joint.rounds=1", "joint.epochs=1", "retriever.shards=1"]
     training = Training(nodes, tiny, tmp_path / "log", "checkpoint_steps=10", *chat)
@@ -144,6 +139,7 @@ def test_training_survives_a_worker_and_makes_a_plain_chat_model(short, nodes, t
         ours, before = (AutoModelForCausalLM.from_pretrained(path).state_dict() for path in (folder, tiny / "llama"))
     changed = {name for name, weight in before.items() if not torch.equal(ours[name], weight.float())}
     assert changed == {name for name in before if "_proj" in name}
+    Location.of(RUN).delete()
 
 
 def test_training_survives_anything_and_reaches_the_undisturbed_weights(drill, nodes, tiny, run, tmp_path):
@@ -182,6 +178,8 @@ def ask(nodes):
 
 
 def test_serving(nodes, tmp_path):
+    if not Location.of(f"{RUN}/manifest.json").exists():
+        Location.of(RELEASED / "2/run").copy_to(Location.of(RUN))
     deploy(nodes, tmp_path)
     cluster = manifest("serve")["rayClusterConfig"]
     groups = {HEAD: cluster["headGroupSpec"]} | dict.fromkeys(nodes.workers, cluster["workerGroupSpecs"][0])

@@ -174,7 +174,7 @@ def test_grounded_pairs_from_a_table_and_from_topical_chat(tmp_path):
         (dialogue("Hi"), "", "Hello"),
         (dialogue(said[0]), "yak yaks milk", said[1]),
     ]
-    assert reg.read(table).select(["query", "reply"]).to_pylist()[0] == {"query": "ferry", "reply": "Nine."}
+    assert reg.read(table).select(["Query", "reply"]).to_pylist()[0] == {"Query": "ferry", "reply": "Nine."}
     assert "CDLA" in terms["topical-chat"]
     assert len(read_knowledge([str(samples.GROUNDED)])[0]) == 800
     with pytest.raises(reg.InputError, match="give both"):

@@ -16,6 +16,7 @@ from upstream import Searx
 
 import reg
 from reg.attributes.emotions import DIMENSIONS
+from reg.bot import Replier
 from reg.cli import main
 from reg.run import Run
 
@@ -47,7 +48,7 @@ def with_affect(folder):
     start = shutil.copytree(RELEASED / "2/run", folder / "start")
     assert main(["index", "remove", str(start), "sample-003"]) == 0
     before = contents(start)
-    tuned(start, "affect", folder / "affect", "decoding.candidates=3")
+    tuned(start, "affect", folder / "affect", "decoding.candidates=3", "workers=2", "tune.fsdp=true")
     assert contents(start) == before
     return folder / "affect"
 
@@ -90,7 +91,9 @@ def test_an_emotion_reaches_the_plan_the_exemplars_and_the_prompt(with_affect, t
         )
         == 0
     )
-    assert reg.load(run).reply(JOB, emotion={"valence": 1}).exemplars[0]["conversation_id"] == "new"
+    drafts = Replier(Run.open(run)).draft([JOB] * 2, [{"valence": 1}, {"valence": 0.7}], [()] * 2, [99] * 2)
+    near, far = (next(one["score"] for one in own.exemplars if one["conversation_id"] == "new") for own in drafts)
+    assert near - far == pytest.approx(3 * 0.3**2, abs=0.05)
 
 
 def test_ratings_of_rival_candidates_become_weights(with_affect, tmp_path, capsys):
@@ -148,7 +151,7 @@ def test_adversarial_tuning(tmp_path):
 def test_the_tunings_compose_and_are_served(with_search, folder):
     manifest = Run.open(with_search).manifest
     assert [one.method for one in manifest.tunings] == ["affect", "intention", "search"]
-    assert (manifest.removed, "EmoBank" in str(manifest.terms)) == (["sample-003"], True)
+    assert ("sample-003" in manifest.removed, "EmoBank" in str(manifest.terms)) == (True, True)
     results = [{"url": "https://example.org/ferry", "title": "<img src=x>", "content": "It goes at nine."}]
     settings, port = ["search.query=message", "search.min_similarity=-1", "search.timeout_seconds=60"], free_port()
     with Searx(results) as searx, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=90) as http:

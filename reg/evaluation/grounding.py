@@ -27,7 +27,8 @@ def is_among(passage: str, found: Sequence[str]) -> bool:
 def measure(answers: Answers, pairs: Sequence[Pair]) -> dict[str, float | None]:
     """Knowledge F1 and recall are over the pairs that name their `passage`."""
     cases = list(zip(answers.texts, answers.drafts, pairs, strict=True))
-    known = [(text, draft, pair["passage"]) for text, draft, pair in cases if pair.get("passage")]
+    column = next((name for name in pairs[0] if name.lower() == "passage"), "")
+    known = [(text, draft, str(pair[column])) for text, draft, pair in cases if pair.get(column)]
     shares: dict[str, Sequence[float]] = {
         "searched": [100 * (draft.query is not None) for draft in answers.drafts],
         "f1": [f1(text, pair["reply"]) for text, _, pair in cases],
