@@ -17,13 +17,13 @@ from reg.attributes.emotions import polarity
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 ONE = {"decoding.candidates": 1}
+BARE = ONE | {"decoding.affect_sampling": 0}
 VARIANTS = {
-    "default": {},
-    "reranking with likelihood and reverse": {"rerank.likelihood": 0.1, "rerank.reverse": 0.3},
-    "one candidate": ONE,
-    "one candidate, no conditioning": ONE | {"affect.conditioning": False},
-    "one candidate, retrieval ignores the emotion": ONE | {"retriever.emotion_weight": 0},
-    "one candidate, affect sampling": ONE | {"decoding.affect_sampling": 2},
+    "all parts": {},
+    "no reranking": ONE,
+    "no reranking or sampling": BARE,
+    "nor conditioning": BARE | {"affect.conditioning": False},
+    "nor the emotion in retrieval": BARE | {"retriever.emotion_weight": 0},
 }
 
 
@@ -44,7 +44,6 @@ def main() -> None:
         parser.add_argument(name)
     parser.add_argument("--unregularised", help="a run tuned with affect.regulariser=0")
     parser.add_argument("--turns", type=int, default=500)
-    parser.add_argument("--only", nargs="*", default=list(VARIANTS))
     args = parser.parse_args()
     pairs = turns(args.corpus, args.turns)
     quality, asked = Quality(pairs), [LEVELS[n % len(LEVELS)] for n in range(len(pairs))]
@@ -65,9 +64,9 @@ def main() -> None:
     rows = [{"": name} | quality(answered(replier_of(run), pairs, own)[0]) for name, (run, own) in cases.items()]
     print(tabulate(rows, "keys", "github", floatfmt=".2f"), end="\n\n", flush=True)
 
-    variants, rows = {name: (args.after, VARIANTS[name]) for name in args.only}, []
+    variants, rows = {name: (args.after, changes) for name, changes in VARIANTS.items()}, []
     if args.unregularised:
-        variants["one candidate, no regulariser"] = (args.unregularised, ONE)
+        variants["nor the regulariser"] = (args.unregularised, BARE)
     for name, (run, changes) in variants.items():
         replier = replier_of(run, changes)
         replies, rate = answered(replier, pairs, [{"valence": level} for level in asked])

@@ -36,7 +36,7 @@ CHAT_TEMPLATE = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--drill", action="store_true", help="run the long tests of the cluster and of ablation")
+    parser.addoption("--drill", action="store_true", help="run the long tests too")
 
 
 def tiny_tokenizer(words):
@@ -92,7 +92,7 @@ def run(tiny, training):
     return tiny / "run"
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def drill(request):
     if not request.config.getoption("--drill"):
         pytest.skip("part of `make drill`")

@@ -1,7 +1,7 @@
 """The commands and the Serve config of cluster/, on a head and two workers that share only an S3 server.
 
-The tests build on each other. Only --drill trains: it kills workers, nodes and the driver, and then the service changes
-its run under load.
+The tests build on each other, and only --drill runs them: it kills workers, nodes and the driver, and then the service
+changes its run under load.
 """
 
 import json
@@ -40,7 +40,7 @@ def manifest(name):
 
 
 @pytest.fixture(scope="module")
-def nodes(tmp_path_factory):
+def nodes(drill, tmp_path_factory):
     if not is_isolated():
         pytest.skip("needs the right to make network namespaces")
     with started(tmp_path_factory.getbasetemp()) as nodes:
@@ -66,7 +66,7 @@ def test_a_folder_that_the_workers_cannot_see_is_refused(nodes, tiny, tmp_path):
         (["--out", RUN, "device=gpu"], "and a GPU each"),
     ],
 )
-def test_training_that_the_cluster_cannot_hold_is_refused(drill, nodes, tiny, tmp_path, options, named):
+def test_training_that_the_cluster_cannot_hold_is_refused(nodes, tiny, tmp_path, options, named):
     options = [word.format(folder=tmp_path) for word in options]
     said, status = refusal(nodes, "train", tiny / "config.yaml", *options, "wait_seconds=1")
     assert (status, list(tmp_path.iterdir()), Location.of(RUN).exists()) == (2, [], False)
@@ -128,7 +128,7 @@ def assert_same_losses(run, stages):
         assert [record["train"]["loss"] for record in ours[stage]] == pytest.approx(losses, rel=1e-4)
 
 
-def test_training_survives_a_worker_and_makes_a_plain_chat_model(drill, nodes, tiny, run, tmp_path):
+def test_training_survives_a_worker_and_makes_a_plain_chat_model(nodes, tiny, run, tmp_path):
     """The undisturbed run had one worker and untagged input."""
     chat = [f"joint.model={tiny}/llama", "joint.lora_rank=2", "joint.rounds=1", "joint.epochs=1", "retriever.shards=1"]
     training = Training(nodes, tiny, tmp_path / "log", "checkpoint_steps=10", *chat)
@@ -142,7 +142,7 @@ def test_training_survives_a_worker_and_makes_a_plain_chat_model(drill, nodes, t
     Location.of(RUN).delete()
 
 
-def test_training_survives_anything_and_reaches_the_undisturbed_weights(drill, nodes, tiny, run, tmp_path):
+def test_training_survives_anything_and_reaches_the_undisturbed_weights(nodes, tiny, run, tmp_path):
     training = Training(nodes, tiny, tmp_path / "log", "checkpoint_steps=2", "wait_seconds=0")
     for stage, victim in product(("g1", "joint"), ("worker", "node", "driver")):
         training.kill(victim, stage)
@@ -178,8 +178,6 @@ def ask(nodes):
 
 
 def test_serving(nodes, tmp_path):
-    if not Location.of(f"{RUN}/manifest.json").exists():
-        Location.of(RELEASED / "2/run").copy_to(Location.of(RUN))
     deploy(nodes, tmp_path)
     cluster = manifest("serve")["rayClusterConfig"]
     groups = {HEAD: cluster["headGroupSpec"]} | dict.fromkeys(nodes.workers, cluster["workerGroupSpecs"][0])
@@ -191,7 +189,7 @@ def test_serving(nodes, tmp_path):
     assert answers(f"http://{HEAD}:8000/v1/models", 401)
 
 
-def test_a_change_to_another_run_and_back_fails_no_request(drill, nodes, tmp_path):
+def test_a_change_to_another_run_and_back_fails_no_request(nodes, tmp_path):
     Location.of(RELEASED / "1/run").copy_to(Location.of(other := f"s3://{BUCKET}/runs/2"))
     seen, done = Counter(), threading.Event()
 

@@ -12,7 +12,7 @@ from reg import config
 from reg.attributes.levels import to_names
 from reg.generation.engines import CTranslate2Engine, convert
 from reg.generation.generator import Generator, load_prompts
-from reg.generation.jobs import Job, Wishes, Written
+from reg.generation.jobs import Draft, Job, Wishes, Written
 from reg.generation.torch_engine import TorchEngine
 from reg.storage import Location
 from reg.training.teacher import Teacher, by_own_words
@@ -164,7 +164,7 @@ def test_a_watcher_hears_each_reply_under_its_own_number_and_can_end_it(folder, 
 @given(st.lists(st.text("ab \n", max_size=4)), st.lists(st.text("ab ", min_size=1, max_size=3), max_size=2))
 def test_streamed_pieces_add_up_and_never_pass_a_stop(tokens, stops):
     pieces, text = [], ""
-    job = Job(None, Wishes(stop=tuple(stops)), pieces.append)
+    job = Job(Draft([], {}, frozenset(), [], False), Wishes(stop=tuple(stops)), pieces.append)
     for token in tokens:
         if job.hear(text := text + token):
             break

@@ -44,11 +44,12 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def with_affect(folder):
+def with_affect(folder, request):
     start = shutil.copytree(RELEASED / "2/run", folder / "start")
     assert main(["index", "remove", str(start), "sample-003"]) == 0
     before = contents(start)
-    tuned(start, "affect", folder / "affect", "decoding.candidates=3", "workers=2", "tune.fsdp=true")
+    sharded = ["workers=2", "tune.fsdp=true"] * request.config.getoption("--drill")
+    tuned(start, "affect", folder / "affect", "decoding.candidates=3", *sharded)
     assert contents(start) == before
     return folder / "affect"
 

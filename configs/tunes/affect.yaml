@@ -10,4 +10,6 @@ tune:
   planned_share: 0.25
 affect:
   regulariser: 0.5
+decoding:
+  affect_sampling: 2
 checkpoint_steps: 120

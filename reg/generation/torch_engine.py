@@ -58,15 +58,15 @@ class _Openings(LogitsProcessor):
 
 
 class _Watched(StoppingCriteria):
-    def __init__(self, watch: Watch, first: int, reply: slice, end: int, max_tokens: int) -> None:
-        self._watch, self._first, self._reply, self._end, self._max_tokens = watch, first, reply, end, max_tokens
+    def __init__(self, watch: Watch, numbers: list[int], reply: slice, end: int, max_tokens: int) -> None:
+        self._watch, self._numbers, self._reply, self._end, self._max_tokens = watch, numbers, reply, end, max_tokens
 
     def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
         stops = [
             self._watch(number, row[: row.index(self._end)], True)
             if self._end in row
             else self._watch(number, row, len(row) == self._max_tokens)
-            for number, row in enumerate(input_ids[:, self._reply].tolist(), self._first)
+            for number, row in zip(self._numbers, input_ids[:, self._reply].tolist(), strict=True)
         ]
         return torch.tensor(stops, device=input_ids.device)
 
@@ -98,9 +98,8 @@ class TorchEngine:
     ) -> list[Tokens]:
         sampling = {"do_sample": True, "top_k": 0, "top_p": decoding.top_p, "temperature": decoding.temperature}
         model, end = self._generator.model, self._generator.tokenizer.eos_token_id
-        replies = []
-        for start in range(0, len(sources) * count, _BATCH):
-            own = range(len(sources) * count)[start : start + _BATCH]
+        by_length, replies = sorted(range(len(sources) * count), key=lambda n: len(sources[n // count])), {}
+        for own in (by_length[start : start + _BATCH] for start in range(0, len(by_length), _BATCH)):
             numbers, ranks = [n // count for n in own], [n % count for n in own]
             inputs = self._generator.inputs([sources[n] for n in numbers])
             reply = slice(inputs["attention_mask"].shape[1] if self._generator.is_chat else 1, None)
@@ -114,11 +113,12 @@ class TorchEngine:
                     *([_Openings(ranks, reply)] if count > 1 and not decoding.temperature else []),
                 ],
                 suppress_tokens=[*self._unspeakable, *avoid],
-                stopping_criteria=[_Watched(watch, start, reply, end, decoding.max_tokens)] if watch else None,
+                stopping_criteria=[_Watched(watch, numbers, reply, end, decoding.max_tokens)] if watch else None,
                 **(sampling if decoding.temperature else {}),
             )
-            replies += [row[: row.index(end)] if end in row else row for row in rows[:, reply].tolist()]
-        return replies
+            for n, row in zip(own, rows[:, reply].tolist(), strict=True):
+                replies[n] = row[: row.index(end)] if end in row else row
+        return [replies[n] for n in range(len(replies))]
 
     @torch.no_grad()
     def score(self, sources: Sequence[Tokens], targets: Sequence[Tokens]) -> list[float]:
