@@ -17,11 +17,11 @@ from reg.bot import Bot, Replier
 from reg.corpus.pairs import Pair
 from reg.evaluation import grounding
 from reg.evaluation.answers import Answers
-from reg.generation.jobs import Draft, Wishes
+from reg.generation.jobs import Draft, Passage, Wishes
 from reg.retrieval import vectors
 from reg.retrieval.encoder import Encoder
 from reg.search.grounding import KEPT, MESSAGES, seen_for_query
-from reg.search.passages import Passage, passages_of
+from reg.search.passages import passages_of
 from reg.search.topical import TopicalChat
 from reg.storage import Location
 

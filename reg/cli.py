@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     tag.add_argument("--by", metavar="COLUMN", help="compare the groups of this column, such as team")
 
     tag.add_argument(
-        "--affect", action="store_true", help="add valence, arousal and dominance, at a third of the speed"
+        "--affect", action="store_true", help="add valence, arousal and dominance, at about half the speed"
     )
 
     train = command("train", "train a run or a tagger, or resume that")

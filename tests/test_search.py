@@ -14,13 +14,14 @@ from reg.bot import Bot, Replier
 from reg.evaluation.grounding import f1, is_among
 from reg.generation.endpoint import Endpoint
 from reg.generation.generator import Generator
+from reg.generation.jobs import Passage
 from reg.generation.prompt import ChatPrompts, TokenPrompts
 from reg.run import Run
 from reg.search import documents
 from reg.search.documents import Documents
 from reg.search.grounding import as_query, seen_for_query
 from reg.search.knowledge import read_knowledge
-from reg.search.passages import MAX_WORDS, Passage, passages_of
+from reg.search.passages import MAX_WORDS, passages_of
 from reg.storage import Location
 
 RUN, REPLY, NOTICE = Run.open(RELEASED / "2/run"), "".join(WORDS), config.Search().notice

@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_json
 
-from reg.attributes.levels import ATTRIBUTES
 from reg.corpus.carried import as_text
 from reg.corpus.pairs import Folded
 from reg.corpus.rows import BadRow, Fields
@@ -19,11 +18,6 @@ from reg.storage import Location
 
 FORMAT = 1
 SUFFIXES = (".parquet", ".jsonl", ".csv")
-TAGS = pa.schema(
-    [field for name in ATTRIBUTES for field in ((name, pa.string()), (f"{name}_score", pa.float64()))]
-    + [("tagger", pa.string()), ("reg_format", pa.int64())]
-)
-LEVELS_AND_SCORES = TAGS.names[:-2]
 # A spreadsheet runs a cell that starts with one of these, so CSV puts a ' in front; hence ' itself is among them.
 _ACTIVE = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -43,6 +37,11 @@ class _Tags(BaseModel):
     exploration_score: float
     tagger: str = "unknown"
     reg_format: int = FORMAT
+
+
+_NUMBERS: dict[Any, pa.DataType] = {float: pa.float64(), int: pa.int64()}
+TAGS = pa.schema((name, _NUMBERS.get(field.annotation, pa.string())) for name, field in _Tags.model_fields.items())
+LEVELS_AND_SCORES = TAGS.names[:-2]
 
 
 def tags_of(stored: Fields) -> Fields:

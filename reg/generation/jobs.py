@@ -4,13 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from reg.corpus.pairs import Dialogue
-from reg.search.passages import Passage
 
 Request = Mapping[str, Any]
 """The levels and the dimensions of emotion that a caller asks for, by name."""
+
+
+class Passage(NamedTuple):
+    title: str
+    url: str | None
+    passage: str
 
 
 @dataclass(frozen=True)

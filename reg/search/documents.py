@@ -9,9 +9,10 @@ from pyarrow import fs
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from reg.errors import InputError
+from reg.generation.jobs import Passage
 from reg.progress import printable, say
 from reg.search.files import SUFFIXES, passages_in
-from reg.search.passages import Passage, Unavailable
+from reg.search.passages import Unavailable
 from reg.storage import Location
 
 FOUND = 16

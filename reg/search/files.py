@@ -12,7 +12,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from reg.corpus.records import read_records
 from reg.corpus.rows import NOT_UTF8
 from reg.errors import InputError
-from reg.search.passages import Passage, passages_of
+from reg.generation.jobs import Passage
+from reg.search.passages import passages_of
 from reg.storage import Location
 
 SUFFIXES = (".txt", ".md", ".markdown", ".html", ".htm", ".jsonl", ".ndjson")

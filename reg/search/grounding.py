@@ -12,7 +12,7 @@ import numpy as np
 from reg.config import Config
 from reg.corpus.pairs import Dialogue
 from reg.errors import UpstreamError
-from reg.generation.jobs import Draft
+from reg.generation.jobs import Draft, Passage
 from reg.generation.llm import LlmWriter
 from reg.generation.local import LocalWriter
 from reg.generation.stock import stock_answer
@@ -20,7 +20,7 @@ from reg.progress import say
 from reg.retrieval.encoder import Encoder
 from reg.safety.redaction import redact
 from reg.search.documents import Documents
-from reg.search.passages import Passage, Provider, Unavailable
+from reg.search.passages import Provider, Unavailable
 from reg.search.places import Place
 from reg.search.web import Web
 from reg.storage import Location
