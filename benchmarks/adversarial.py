@@ -50,9 +50,9 @@ def main() -> None:
     parser.add_argument("valid", help="for training the fresh discriminators")
     parser.add_argument("test")
     parser.add_argument("runs", nargs="+", help="against the first, one is also trained without candidates")
-    parser.add_argument("--turns", type=int, default=1000)
+    parser.add_argument("--turns", type=int, default=400)
     args = parser.parse_args()
-    pairs, unseen, table = turns(args.test, args.turns), turns(args.valid, 1280), []
+    pairs, unseen, table = turns(args.test, args.turns), turns(args.valid, 640), []
     quality = Quality(pairs)
     for run in args.runs:
         replier = replier_of(run)
@@ -61,7 +61,7 @@ def main() -> None:
             f"{name}, one": value
             for name, value in quality(answered(replier_of(run, {"decoding.candidates": 1}), pairs)[0]).items()
         }
-        sets = [batches_of(replier, own) for own in (unseen, pairs[:640])]
+        sets = [batches_of(replier, own) for own in (unseen, pairs)]
         row["accuracy"] = accuracy(replier, *sets)
         if run == args.runs[0]:
             blind = ([[one | {"candidates": []} for one in batch] for batch in own] for own in sets)

@@ -178,6 +178,14 @@ def test_the_discriminator_learns_a_verdict_that_only_its_candidates_can_give(en
     assert discriminator([row | {"candidates": []} for row in rows], texts[::-1])[1]["accuracy"] / 2 == 0.5
 
 
+def test_careless_typing_earns_nothing_from_the_discriminator(encoder):
+    rows = [{"dialogue": dialogue("my dog"), "candidates": ["oh"]}]
+    replies = ["I'm so sorry. What a day!", "im so sorry what a day", "what a great day"]
+    tidy, careless, other = Discriminator(encoder, config.Reward()).verdicts(rows, replies)[0].tolist()
+    assert tidy == pytest.approx(careless, abs=1e-5)
+    assert tidy != pytest.approx(other, abs=1e-5)
+
+
 def test_pre_training_leaves_the_generator_and_the_game_trains_both(start, encoder):
     def changed(loop):
         before = {name: weight.detach().clone() for name, weight in loop.objective.named_parameters()}

@@ -1,16 +1,17 @@
 # Retrieval-enhanced adversarial training.
 data:
-  max_pairs: 4000
-  valid_pairs: 128
+  max_pairs: 2000
+  valid_pairs: 64
 tune:
   method: adversarial
-  max_examples: 800
+  max_examples: 320
   batch_size: 8
   learning_rate: 0.0002
   planned_share: 0.75
   balance: 0
 reward:
-  critic_examples: 1280
-  kl_weight: 0.05
-  likelihood_weight: 0.05
-checkpoint_steps: 50
+  temperature: 0.5
+  critic_examples: 640
+  kl_weight: 0.15
+  likelihood_weight: 0.2
+checkpoint_steps: 20

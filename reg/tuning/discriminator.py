@@ -1,5 +1,6 @@
 """REAT's discriminator (Zhu et al. 2018): is a reply a person's, given the context and the retrieved replies?"""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,9 @@ class Discriminator(Critic):
         safetensors.torch.save_file(self.head.state_dict(), folder / _HEAD)
 
     def _vectors(self, texts: Sequence[str]) -> Tensor:
-        return self.encoder(self.encoder.tokenize([[{"role": "assistant", "content": text}] for text in texts]))
+        """Of the words alone. People type carelessly, and a generator would otherwise be paid for doing so too."""
+        bare = (" ".join(re.findall(r"\w+", re.sub("['’]", "", text.lower()))) for text in texts)
+        return self.encoder(self.encoder.tokenize([[{"role": "assistant", "content": text}] for text in bare]))
 
 
 class Discrimination(Objective):
