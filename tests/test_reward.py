@@ -21,6 +21,7 @@ from reg.training.reward import Critic, Rewarded, policy_loss
 from reg.training.sampling import sampled
 from reg.tuning.discriminator import Discrimination, Discriminator, discrimination_loss
 from reg.tuning.intention import Answered, property_of
+from reg.tuning.rewarding import outcome
 
 LOOSE = config.Guards(commonest=999, diversity=0, echo=999, length=999)
 
@@ -215,6 +216,13 @@ def test_a_chat_model_as_interlocutor_answers_and_stays_frozen(start, tiny, tmp_
     assert heard[-1] == heard[0]
     assert len(set(heard[0].values())) > 1
     assert all(name.startswith("generator.") for name in loop.weights())
+
+
+@pytest.mark.parametrize(("rewards", "is_flat"), [([0, 0, 0], True), ([0, 0.25, 0], False)])
+def test_a_reward_that_nothing_earns_is_pointed_out(rewards, is_flat):
+    history = [{"step": step, "train": {"reward": reward}} for step, reward in enumerate(rewards, 1)]
+    history[-1] |= {"merit": 0, "valid": {"reward": 0, "start_reward": 0}}
+    assert ("nothing was learnt" in outcome(history)[-1]) == is_flat
 
 
 def test_the_built_in_rewards():

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from reg.config import Stage
 from reg.evaluation.tables import heading
 from reg.training.examples import RetrievalExamples
-from reg.training.loop import best_record
+from reg.training.loop import History, best_record
 from reg.training.objective import Example
 from reg.training.reward import Critic, Rewarded
 from reg.tuning.job import Job
@@ -46,10 +46,19 @@ def critic_stage(job: Job) -> Stage:
 
 def tune_by_reward(job: Job, critic: Callable[[], Critic]) -> list[str]:
     job.tune(partial(Rewarded, config=job.config, critic=critic), job.examples(RewardExamples))
-    history = job.history["tune"]
+    return outcome(job.history["tune"])
+
+
+def outcome(history: History) -> list[str]:
     best = best_record(history)
     assert best
     names = [name for name in best["valid"] if not name.startswith("start_")]
     rows = [[heading(name), best["valid"][f"start_{name}"], best["valid"][name]] for name in names]
     lines = [tabulate(rows, ["on validation", "start", f"step {best['step']}, which is kept"], floatfmt=".3f")]
-    return lines + [f"Stopped at step {one['step']}: {one['stopped']}." for one in history if "stopped" in one]
+    lines += [f"Stopped at step {one['step']}: {one['stopped']}." for one in history if "stopped" in one]
+    if len(history) > 1 and len({one["train"]["reward"] for one in history}) == 1:
+        lines.append(
+            "The reward was the same in every step, so nothing was learnt. Choose one that some answers earn and "
+            "others do not, or another reward.interlocutor."
+        )
+    return lines
