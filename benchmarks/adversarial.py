@@ -14,7 +14,7 @@ from reg.training.loop import Loop, Schedule
 from reg.training.objective import Batch
 from reg.tuning.discriminator import Discrimination
 
-BATCH = 16
+BATCH, TRAINED_ON, TESTED_ON = 16, 320, 160
 
 
 def batches_of(replier: Replier, pairs: list[Pair]) -> list[Batch]:
@@ -50,18 +50,14 @@ def main() -> None:
     parser.add_argument("valid", help="for training the fresh discriminators")
     parser.add_argument("test")
     parser.add_argument("runs", nargs="+", help="against the first, one is also trained without candidates")
-    parser.add_argument("--turns", type=int, default=400)
+    parser.add_argument("--turns", type=int, default=600)
     args = parser.parse_args()
-    pairs, unseen, table = turns(args.test, args.turns), turns(args.valid, 640), []
+    pairs, unseen, table = turns(args.test, args.turns), turns(args.valid, TRAINED_ON), []
     quality = Quality(pairs)
     for run in args.runs:
-        replier = replier_of(run)
+        replier = replier_of(run, {"decoding.candidates": 1})
         row = {"": replier.run.folder.name} | quality(answered(replier, pairs)[0])
-        row |= {
-            f"{name}, one": value
-            for name, value in quality(answered(replier_of(run, {"decoding.candidates": 1}), pairs)[0]).items()
-        }
-        sets = [batches_of(replier, own) for own in (unseen, pairs)]
+        sets = [batches_of(replier, own) for own in (unseen, pairs[:TESTED_ON])]
         row["accuracy"] = accuracy(replier, *sets)
         if run == args.runs[0]:
             blind = ([[one | {"candidates": []} for one in batch] for batch in own] for own in sets)
