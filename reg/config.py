@@ -200,6 +200,8 @@ class Reward(Section):
     """How firmly the generator is held near its start."""
     likelihood_weight: NonNegativeFloat = 0
     """How much it learns the true replies meanwhile."""
+    fit_weight: NonNegativeFloat = 0
+    """How much a sample's nearness to the true reply counts beside its reward. At 1, they count alike."""
     critic_examples: PositiveInt = 1920
     """How many examples the discriminator or the interlocutor learns from first."""
     candidates: int = Field(default=2, ge=0, le=16)
@@ -219,6 +221,8 @@ class Guards(Section):
     """Points that the most frequent reply's share may gain."""
     diversity: Share = 0.7
     """The share of Dist-2 that must remain."""
+    fit: Share = 0.85
+    """The share of their fit to the true replies that must remain."""
     echo: PositiveFloat = 8
     """Points that the share of word triples copied from the dialogue may gain."""
     length: float = Field(default=1.4, gt=1)

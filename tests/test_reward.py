@@ -17,18 +17,19 @@ from reg.training import guards
 from reg.training.checkpoints import Checkpoints
 from reg.training.held import Held, divergence
 from reg.training.loop import Loop, Schedule, best_record
-from reg.training.reward import Critic, Rewarded, policy_loss
+from reg.training.reward import Critic, Rewarded, advantages, policy_loss
 from reg.training.sampling import sampled
 from reg.tuning.discriminator import Discrimination, Discriminator, discrimination_loss
 from reg.tuning.intention import Answered, property_of
 from reg.tuning.rewarding import outcome
 
-LOOSE = config.Guards(commonest=999, diversity=0, echo=999, length=999)
+LOOSE = config.Guards(commonest=999, diversity=0, fit=0, echo=999, length=999)
 
 
 @pytest.fixture(params=["t5", "llama"])
 def start(request, tiny, tmp_path):
     Generator.pretrained("g1.model", str(tiny / request.param), 0).save(tmp_path / "start/generator")
+    Encoder.pretrained(str(tiny / "encoder"), 32).save(tmp_path / "start/encoder")
     return Location.of(tmp_path / "start")
 
 
@@ -58,7 +59,7 @@ def rewarded(start, critic=Planted, limits=LOOSE, device="cpu", **reward):
         decoding=config.Decoding(min_tokens=2, max_tokens=4),
         guards=limits,
     )
-    return Loop(Rewarded(start, whole, critic), torch.device(device), "fp32")
+    return Loop(Rewarded(start, whole, critic, start / "encoder"), torch.device(device), "fp32")
 
 
 def run(loop, steps, checkpoints=None, total=30):
@@ -72,12 +73,12 @@ def run(loop, steps, checkpoints=None, total=30):
 def test_the_policy_gradient_by_hand():
     """Rewards 1 and 3 give advantages −1 and 1. The gradient is the advantage times (chance − chosen)."""
     logits = torch.tensor([[[0.5, 0.25, 0.25], [0.2, 0.2, 0.6]]] * 2).log().requires_grad_()
-    loss = policy_loss(logits, torch.tensor([[0, IGNORED], [1, 2]]), torch.tensor([[1.0, 3.0]]))
+    loss = policy_loss(logits, torch.tensor([[0, IGNORED], [1, 2]]), advantages(torch.tensor([[1.0, 3.0]])))
     assert loss.tolist() == pytest.approx([math.log(0.5), -math.log(0.25 * 0.6)], rel=1e-3)
     loss.sum().backward()
     expected = torch.tensor([[[0.5, -0.25, -0.25], [0, 0, 0]], [[0.5, -0.75, 0.25], [0.2, 0.2, -0.4]]])
     torch.testing.assert_close(logits.grad, expected, atol=1e-3, rtol=0)
-    assert not policy_loss(logits, torch.tensor([[0, 0], [1, 2]]), torch.tensor([[5.0, 5.0]])).any()
+    assert not advantages(torch.tensor([[5.0, 5.0]])).any()
 
 
 def test_the_other_losses_by_hand():
@@ -110,6 +111,21 @@ def test_a_planted_reward_is_learnt_and_the_reference_stays(start, device):
 def test_the_hold_keeps_the_generator_nearer(start):
     free, held = (run(rewarded(start, kl_weight=weight), 15, total=15)[-1]["train"]["kl"] for weight in (0, 5))
     assert held < free / 2
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_where_the_reward_prefers_nothing_fit_draws_replies_to_the_true_one(start, weight):
+    class Indifferent(Critic):
+        def forward(self, rows, replies):
+            true, *own = embed([rows[0]["reply"], *replies])
+            cosines.append(float((own @ true).mean()))
+            return torch.zeros(len(rows), len(replies) // len(rows)), {}
+
+    cosines, embed = [], Encoder.load(start / "encoder").embed_texts
+    loop = rewarded(start, Indifferent, fit_weight=weight, kl_weight=0)
+    loop.run(Schedule(30, 30, 30), batch_at, [batch_at(99)], lambda *_: None)
+    first, last = sum(cosines[:5]) / 5, sum(cosines[25:30]) / 5
+    assert (1 - last < 0.85 * (1 - first)) == bool(weight)
 
 
 def test_pieces_and_a_restart_change_nothing(start, tmp_path):
@@ -159,11 +175,13 @@ def test_a_guard_stops_the_loop_and_the_best_checkpoint_is_the_result(start, tmp
 def test_each_way_to_cheat_trips_its_guard(reply, named):
     start, now = (
         guards.watched([form.format(n=n) for n in range(50)], [dialogue("my dog died")] * 50, ["thank you"])
+        | {"fit": 20}
         for form in ("sorry about number {n} , friend", reply)
     )
     reason = guards.tripped(now, start, 50, config.Guards())
     assert f"guards.{named}" in reason if named else reason is None
     assert "diversity" in guards.tripped(start | {"dist_2": start["dist_2"] / 2}, start, 50, config.Guards())
+    assert "guards.fit" in guards.tripped(start | {"fit": 12}, start, 50, config.Guards())
 
 
 def test_the_discriminator_learns_a_verdict_that_only_its_candidates_can_give(encoder):

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.xdist_group("tuning")
 CHATS, JOB = RELEASED / "1/chats.jsonl", dialogue("I lost my job.")
 SMALL = ["precision=fp32", "threads=1", "data.valid_pairs=4", "tune.batch_size=4", "tune.max_examples=16"]
 SHORT = ["reward.critic_examples=32", "reward.max_tokens=6", "tune.learning_rate=0.001", "guards.length=9"]
-SHORT += ["guards.commonest=100", "guards.diversity=0", "guards.echo=100"]
+SHORT += ["guards.commonest=100", "guards.diversity=0", "guards.fit=0", "guards.echo=100"]
 
 
 def tuned(run, method, out, *overrides, **options):

@@ -9,4 +9,6 @@ tune:
   learning_rate: 0.0003
   planned_share: 0.75
   balance: 0
+reward:
+  fit_weight: 1
 checkpoint_steps: 20

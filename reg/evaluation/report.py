@@ -36,6 +36,7 @@ _CURVES = {
     ("tune", "kl"): "KL from the starting model",
     ("tune", "accuracy"): "Discriminator's accuracy",
     ("tune", "dist_2"): "Diversity: Dist-2 (dashed: at the start)",
+    ("tune", "fit"): "Fit to the true replies (dashed: at the start)",
     ("tune", "commonest"): "Commonest reply, in percent",
     ("tune", "echo"): "Words copied from the user, in percent",
     ("tune", "words"): "Words in a reply",

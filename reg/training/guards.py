@@ -32,6 +32,7 @@ def tripped(now: Mapping[str, float], start: Mapping[str, float], replies: int, 
     faults = {
         "one reply is repeated (guards.commonest)": now["commonest"] > start["commonest"] + limits.commonest + slack,
         "the replies lost their variety (guards.diversity)": now["dist_2"] < start["dist_2"] * limits.diversity - slack,
+        "the replies stopped fitting the talk (guards.fit)": now["fit"] < start["fit"] * limits.fit - slack,
         "the replies copy the user (guards.echo)": now["echo"] > start["echo"] + limits.echo + slack,
         "the replies grew longer (guards.length)": now["words"] > start["words"] * limits.length,
         "the replies say the wanted words themselves (guards.own_words)": (

@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from reg.config import Config
+from reg.evaluation import text
 from reg.generation.generator import Generator, load_prompts, sequence_loss
 from reg.generation.torch_engine import TorchEngine
+from reg.retrieval.encoder import Encoder
 from reg.storage import Location
 from reg.training import guards
 from reg.training.held import Held, divergence
@@ -30,22 +34,25 @@ def advantages(rewards: Tensor) -> Tensor:
     return (rewards - rewards.mean(dim=1, keepdim=True)) / (rewards.std(dim=1, correction=0, keepdim=True) + 1e-4)
 
 
-def policy_loss(logits: Tensor, labels: Tensor, rewards: Tensor) -> Tensor:
-    """[replies] −advantage × log-probability. logits [replies, tokens, vocabulary]; rewards [contexts, samples]."""
-    return advantages(rewards).flatten() * sequence_loss(logits, labels)
+def policy_loss(logits: Tensor, labels: Tensor, advantage: Tensor) -> Tensor:
+    """[replies] −advantage × log-probability. logits [replies, tokens, vocabulary]; advantage [contexts, samples]."""
+    return advantage.flatten() * sequence_loss(logits, labels)
 
 
 class Rewarded(Held):
-    def __init__(self, folder: Location, config: Config, critic: Callable[[], Critic]) -> None:
+    def __init__(self, folder: Location, config: Config, critic: Callable[[], Critic], encoder: Location) -> None:
         super().__init__(folder, config.tune)
-        self.whole, self.critic = config, critic()
+        self.whole, self.critic, self._embed = config, critic(), Encoder.load(encoder).embed_texts
         self.prompts = load_prompts(folder / "generator", config.prompt)
         self._first_replies: list[str] = []
 
     def forward(self, batch: Batch, mine: slice) -> dict[str, Tensor]:
         rows, config = batch[mine], self.whole.reward
         replies = sampled(self.generator, self.prompts, rows, config.samples, config)
-        rewards, of_critic = self.critic(rows, list(map(self.prompts.text, replies)))
+        rewards, of_critic = self.critic(rows, texts := list(map(self.prompts.text, replies)))
+        advantage = advantages(rewards.cpu())
+        if config.fit_weight:
+            advantage = advantage + config.fit_weight * advantages(self._nearness(rows, texts))
         sources, true = (
             [row["source"] for row in rows for _ in range(config.samples)],
             rows if config.likelihood_weight else [],
@@ -57,7 +64,7 @@ class Rewarded(Held):
         width = max(map(len, replies))
         own = (slice(len(replies)), slice(-width, None) if self.generator.is_chat else slice(width))
         kl = divergence(logits[own], self.reference.logits(sources, replies)[0], labels[own]).sum() / config.samples
-        policy = policy_loss(logits[own] / config.temperature, labels[own], rewards.to(logits.device)).sum()
+        policy = policy_loss(logits[own] / config.temperature, labels[own], advantage.to(logits.device)).sum()
         likelihood = sequence_loss(logits[len(replies) :], labels[len(replies) :]).sum()
         loss = policy / config.samples + config.kl_weight * kl + config.likelihood_weight * likelihood
         sums = of_critic | {"reward": rewards.mean(dim=1).sum().to(kl.device), "kl": kl}
@@ -83,4 +90,15 @@ class Rewarded(Held):
 
     def _figures(self, rows: Batch, replies: Sequence[str]) -> dict[str, float]:
         habits = guards.watched(replies, [row["dialogue"] for row in rows], self.whole.reward.words)
-        return {"reward": float(self.critic(rows, replies)[0].mean())} | habits
+        fit = text.fit(self._embed(replies), self._true(rows)).mean()
+        return {"reward": float(self.critic(rows, replies)[0].mean()), "fit": float(fit)} | habits
+
+    def _nearness(self, rows: Batch, replies: Sequence[str]) -> Tensor:
+        """[rows, replies to each] cosines to the true reply."""
+        true = self._true(rows)
+        return torch.from_numpy(
+            (self._embed(replies).reshape(len(rows), -1, true.shape[1]) * true[:, None]).sum(axis=2)
+        )
+
+    def _true(self, rows: Batch) -> np.ndarray:
+        return self._embed([row["reply"] for row in rows])

@@ -45,7 +45,8 @@ def critic_stage(job: Job) -> Stage:
 
 
 def tune_by_reward(job: Job, critic: Callable[[], Critic]) -> list[str]:
-    job.tune(partial(Rewarded, config=job.config, critic=critic), job.examples(RewardExamples))
+    objective = partial(Rewarded, config=job.config, critic=critic, encoder=job.parts["topic-encoder"])
+    job.tune(objective, job.examples(RewardExamples))
     return outcome(job.history["tune"])
 
 
@@ -58,7 +59,7 @@ def outcome(history: History) -> list[str]:
     lines += [f"Stopped at step {one['step']}: {one['stopped']}." for one in history if "stopped" in one]
     if len(history) > 1 and len({one["train"]["reward"] for one in history}) == 1:
         lines.append(
-            "The reward was the same in every step, so nothing was learnt. Choose one that some answers earn and "
-            "others do not, or another reward.interlocutor."
+            "The reward was the same in every step, so nothing was learnt from it. Choose one that some answers earn "
+            "and others do not, or another reward.interlocutor."
         )
     return lines
