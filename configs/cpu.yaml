@@ -27,3 +27,10 @@ decoding:
   requested_min_tokens: 4
   guard_sentiment: true
   courtesies: true
+rerank:
+  context: 2
+  consensus: 3
+  tone: 4
+  repetition: 1
+  levels: 2
+  emotion: 2

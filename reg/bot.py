@@ -150,9 +150,10 @@ class Replier:
                 degraded,
                 tuple(one.exemplar["reply"] for one in own[:neighbours]),
                 to_values(emotion) | {name: request[name] for name in DIMENSIONS if name in request},
+                tuple(mood.tolist()),
             )
-            for dialogue, levels, emotion, request, own, count in zip(
-                dialogues, plan.levels, plan.emotion, requests, found, wanted, strict=True
+            for dialogue, levels, emotion, mood, request, own, count in zip(
+                dialogues, plan.levels, plan.emotion, plan.mood, requests, found, wanted, strict=True
             )
         ]
 

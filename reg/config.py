@@ -300,6 +300,8 @@ class Rerank(Section):
     """Against the share of word triples copied from the dialogue."""
     repetition: float = 0.5
     """Against the share of word pairs copied from our own earlier replies."""
+    tone: float = 0
+    """Against cheer where the planner expects an unpleasant feeling, and the opposite. It needs emotion labels."""
     untidy: float = 0.15
     """Against a missing capital, apostrophe or final mark."""
 

@@ -84,7 +84,9 @@ def test_tagging_never_replaces_a_users_column(tmp_path, capsys):
 
 def test_retrieval_loses_the_squared_distance_in_the_requested_dimensions():
     levels, nothing = np.zeros((1, 4), int), np.zeros((1, 0))
-    plan = Plan(levels, levels > 0, nothing, nothing, np.array([[0.9, 0.5, 0.1]]), np.array([[True, False, True]]))
+    plan = Plan(
+        levels, levels > 0, nothing, nothing, nothing, np.array([[0.9, 0.5, 0.1]]), np.array([[True, False, True]])
+    )
     rated = pa.table({"valence": [0.4], "arousal": [1.0], "dominance": [0.3]})
     [key] = scoring.with_emotions(scoring.keys(nothing, levels, nothing), rated)
     [query] = scoring.steering(plan, config.Retriever(emotion_weight=2), strict=True)

@@ -10,7 +10,7 @@ from reg import config
 from reg.attributes.sentiment import valence, works_against
 from reg.bot import Bot, Replier
 from reg.generation.jobs import Draft, Wishes
-from reg.generation.reranking import agreement, copied, without_repeats
+from reg.generation.reranking import agreement, copied, tactlessness, without_repeats
 from reg.generation.stock import AN_AI, stock_answer
 from reg.generation.words import words_of
 from reg.run import Run
@@ -24,6 +24,8 @@ def test_merits_by_hand():
     # Against the first, 2 of 3 and 3 words are shared, and 1 of 2 and 2 pairs. Against the second, nothing.
     assert agreement("so sorry friend", ["So sorry!", "wow"]) == pytest.approx((2 / 3 + 1 / 2) / 4)
     assert copied("so my dog is ill", ["My dog is", "dog is ill"], 3) == pytest.approx(2 / 3)
+    tones = ("That's great! When?", "I'm sorry to hear that. I hope it passes.", "When?")
+    assert [tactlessness(text, 0.8, 0.1) for text in tones] == pytest.approx([0.64, 0.01, 0])
     assert agreement("", []) == copied("", [], 2) == 0
     assert [works_against(value, level) for level in ("low", "mid", "high") for value in (-1, 1)] == [0, 1, 1, 1, 1, 0]
 
@@ -36,6 +38,7 @@ def test_merits_by_hand():
         ("echo", "So he will not eat.", "Call the vet.", {}),
         ("repetition", "The poor thing.", "My dog is ill too.", {}),
         ("length", "Oh.", "Oh dear.", {}),
+        ("tone", "That's great!", "I'm so sorry.", {"mood": (0.9, 0.1)}),
         ("untidy", "thats sad", "That's sad.", {}),
         (
             "levels",
@@ -52,6 +55,19 @@ def test_each_merit_can_overturn_the_generators_order(merit, worse, better, chan
         return reranker.best(weights, replace(DRAFT, **changes), [], [worse, better])
 
     assert (chosen(0), chosen(1)) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["sentiment", "valence"])
+def test_tone_gives_way_to_a_request(name):
+    draft = replace(DRAFT, mood=(0.9, 0.1), requested=frozenset([name]))
+    assert Replier(RUN).writer.reranker.merits(draft, [], ["That's great!"])["tone"]() == [0]
+
+
+def test_the_generator_does_not_read_an_earlier_crisis_message():
+    replier = Replier(RUN)
+    talks = [dialogue("I give up.", said, "Thanks") for said in (replier.config.crisis.message, "I'm so sorry.")]
+    [draft] = replier.draft(talks[:1], [{}], [()])
+    assert replier.writer.source(draft) == replier.writer.source(replace(draft, dialogue=talks[1]))
 
 
 def test_reranking_changes_replies_and_shows_no_more_exemplars():

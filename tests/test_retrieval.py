@@ -49,7 +49,7 @@ def test_the_score_by_hand():
     plan = Plan(
         np.array([[2, 0, 0, 2]]),
         np.array([[False, False, False, True]]),
-        *np.array([[[0.8, 0.2]], [[0.2, 0.8]]]),
+        *np.array([[[0.8, 0.2]], [[0.2, 0.8]], [[0.8, 0.2]]]),
         *np.zeros((2, 1, 0)),
     )
     [key] = scoring.keys(np.array([[0.6, 0.8]]), np.array([[0, 0, 0, 0]]), np.array([[0.5, 0.5]]))

@@ -41,6 +41,8 @@ class Plan:
     """[dialogues, emotions] the predicted chance of each emotion; no columns if the corpus had no labels."""
     clash: np.ndarray
     """[dialogues, emotions] the predicted chance that the user feels something of the opposite polarity to each."""
+    mood: np.ndarray
+    """[dialogues, 2] the predicted chance that the user feels something unpleasant, and something pleasant."""
     emotion: np.ndarray
     """[dialogues, 3] the reply's: as requested, and predicted for the rest. No columns in a run without affect."""
     emotion_requested: np.ndarray
@@ -128,7 +130,8 @@ class Planner(nn.Module):
         likely = ((dense - self.centre) @ self.affect[:-1] + self.affect[-1]).clamp(0, 1).numpy()
         wanted = wanted[:, : likely.shape[1]]
         emotion = np.where(np.isnan(wanted), likely, wanted)
-        return Plan(levels, requests != UNSET, feeling.numpy(), (feeling @ opposed).numpy(), emotion, ~np.isnan(wanted))
+        clash, mood = feeling @ opposed, feeling @ torch.stack([self.polarity < 0, self.polarity > 0], dim=1).float()
+        return Plan(levels, requests != UNSET, feeling.numpy(), clash.numpy(), mood.numpy(), emotion, ~np.isnan(wanted))
 
     @classmethod
     def fit(

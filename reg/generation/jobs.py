@@ -32,6 +32,8 @@ class Draft:
     neighbours: tuple[str, ...] = ()
     """The replies of more exemplars than the generator reads, for reranking."""
     emotion: dict[str, float] = field(default_factory=dict)
+    mood: tuple[float, ...] = (0, 0)
+    """The chance that the user feels something unpleasant, and something pleasant."""
     query: str | None = None
     found: tuple[Passage, ...] = ()
     """The search's best passages, of which the writer reads the first few: the `sources`."""

@@ -30,6 +30,8 @@ from reg.storage import Location
 
 _RERANKED_TOGETHER = 4
 """Candidates cannot be cut short, so this many replies at most keep the others waiting, or outlive their callers."""
+_AFTER_CRISIS = "I'm so sorry."
+"""What the generator reads in place of an earlier crisis message, which would fill its context and be garbled back."""
 _QUERY_DECODING = Decoding(min_tokens=1, max_tokens=24)
 
 
@@ -76,8 +78,10 @@ class LocalWriter:
         shown = [] if passages else [one["reply"] for one in draft.exemplars[: self._config.prompt.exemplars]]
         levels, requested = to_codes([draft.attributes])[0], [name in draft.requested for name in ATTRIBUTES]
         emotion = [(value, name in draft.requested) for name, value in draft.emotion.items()]
+        crisis = self._config.crisis.message.strip()
+        dialogue = [one | {"content": _AFTER_CRISIS} if one["content"] == crisis else one for one in draft.dialogue]
         return self.prompts.source(
-            draft.dialogue, levels, requested, shown, emotion if self._config.affect.conditioning else (), passages
+            dialogue, levels, requested, shown, emotion if self._config.affect.conditioning else (), passages
         )
 
     def queries(self, dialogues: Sequence[Dialogue]) -> list[str]:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from reg.attributes.affect import Scorer
 from reg.attributes.emotions import to_points
 from reg.attributes.model import Model
+from reg.attributes.sentiment import NEUTRAL_BAND, sentiment_score
 from reg.attributes.tagger import Judge
 from reg.config import Rerank
 from reg.corpus.pairs import Dialogue
@@ -29,6 +30,8 @@ _CHARACTERS = 1000
 _MESSAGES = 16
 _AMPLE_WORDS = 16
 _REPEATED = 0.7
+_CHEERFUL = 0.5
+"""VADER puts a kind wish just below this, and a condolence just below neutral."""
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)")
 _UNTIDY = re.compile(r"^[a-z]|\w$|\bi\b|\b(?i:thats|whats|im|ive|cant|dont|didnt)\b")
 
@@ -47,6 +50,12 @@ def copied(text: str, sources: Sequence[str], length: int) -> float:
     """The share of its runs of words that the sources have too."""
     said = {run for source in sources for run in runs_of(source, length)}
     return fmean([run in said for run in runs_of(text, length)] or [0])
+
+
+def tactlessness(text: str, unpleasant: float, pleasant: float) -> float:
+    """Cheer, by the chance that the user feels bad, and gloom by the opposite. Squared, or all warmth would lose."""
+    scores = list(map(sentiment_score, _SENTENCE_END.split(text)))
+    return unpleasant**2 * (max(scores) >= _CHEERFUL) + pleasant**2 * (min(scores) <= -NEUTRAL_BAND)
 
 
 def without_repeats(text: str, dialogue: Dialogue) -> str:
@@ -75,6 +84,7 @@ class Reranker:
         """By the name of their weight."""
         said, our_own = _recent(draft.dialogue, "user", "assistant"), _recent(draft.dialogue, "assistant")
         neighbours, prompts = [reply[:_CHARACTERS] for reply in draft.neighbours], self._prompts
+        mood = (0, 0) if draft.requested & {"sentiment", "valence"} else draft.mood
         return {
             "order": lambda: -np.log1p(range(len(texts))),
             "context": lambda: self._encoder.embed_texts(texts) @ self._encoder.embed([draft.dialogue])[0],
@@ -83,6 +93,7 @@ class Reranker:
             "echo": lambda: [-copied(text, said, 3) for text in texts],
             "repetition": lambda: [-copied(text, our_own, 2) for text in texts],
             "untidy": lambda: [-float(bool(_UNTIDY.search(text))) for text in texts],
+            "tone": lambda: [-tactlessness(text, *mood) for text in texts],
             "levels": lambda: self._levels_met(draft, texts),
             "emotion": lambda: -self._distances(draft, texts),
             "likelihood": lambda: self._log_chances([source] * len(texts), list(map(prompts.target, texts))),
