@@ -201,7 +201,7 @@ class Reward(Section):
     likelihood_weight: NonNegativeFloat = 0
     """How much it learns the true replies meanwhile."""
     fit_weight: NonNegativeFloat = 0
-    """How much a sample's nearness to the true reply counts beside its reward. At 1, they count alike."""
+    """How much a sample's fit to the true reply counts beside its reward. At 1, they count alike."""
     critic_examples: PositiveInt = 1920
     """How many examples the discriminator or the interlocutor learns from first."""
     candidates: int = Field(default=2, ge=0, le=16)

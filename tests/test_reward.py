@@ -4,6 +4,7 @@ import math
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support import DEVICES, dialogue, saved
@@ -17,7 +18,7 @@ from reg.training import guards
 from reg.training.checkpoints import Checkpoints
 from reg.training.held import Held, divergence
 from reg.training.loop import Loop, Schedule, best_record
-from reg.training.reward import Critic, Rewarded, advantages, policy_loss
+from reg.training.reward import Critic, Rewarded, advantages, fits, policy_loss
 from reg.training.sampling import sampled
 from reg.tuning.discriminator import Discrimination, Discriminator, discrimination_loss
 from reg.tuning.intention import Answered, property_of
@@ -113,19 +114,28 @@ def test_the_hold_keeps_the_generator_nearer(start):
     assert held < free / 2
 
 
+def test_a_platitude_has_no_fit_although_it_is_nearer_to_the_true_reply():
+    true, platitude, pointed = np.array([[0.8, 0.6, 0], [0.8, -0.6, 0]]), [1, 0, 0], [0, 1, 0]
+    samples = np.array([platitude, pointed] * 2)
+    assert true[0] @ platitude > true[0] @ pointed
+    np.testing.assert_allclose(fits(samples, true, slice(None)), [[0, 0.6], [0, -0.6]])
+    np.testing.assert_allclose(fits(samples[2:], true, slice(1, None, 2)), [[0, -0.6]])
+
+
 @pytest.mark.parametrize("weight", [0, 1])
-def test_where_the_reward_prefers_nothing_fit_draws_replies_to_the_true_one(start, weight):
+def test_where_the_reward_prefers_nothing_fit_draws_replies_to_their_true_ones(start, weight):
     class Indifferent(Critic):
         def forward(self, rows, replies):
-            true, *own = embed([rows[0]["reply"], *replies])
-            cosines.append(float((own @ true).mean()))
+            reached.append(float(fits(embed(replies), true, slice(None)).mean()))
             return torch.zeros(len(rows), len(replies) // len(rows)), {}
 
-    cosines, embed = [], Encoder.load(start / "encoder").embed_texts
-    loop = rewarded(start, Indifferent, fit_weight=weight, kl_weight=0)
-    loop.run(Schedule(30, 30, 30), batch_at, [batch_at(99)], lambda *_: None)
-    first, last = sum(cosines[:5]) / 5, sum(cosines[25:30]) / 5
-    assert (1 - last < 0.85 * (1 - first)) == bool(weight)
+    def unlike(step):
+        return [row | {"source": [5 + n % 2] * 3, "reply": said[n]} for n, row in enumerate(batch_at(step))]
+
+    reached, embed, said = [], Encoder.load(start / "encoder").embed_texts, ["sorry sorry", "great great"] * 2
+    best = float(fits(true := embed(said), true, slice(None)).mean())
+    rewarded(start, Indifferent, fit_weight=weight, kl_weight=0).run(Schedule(30, 30, 30), unlike, [], lambda *_: None)
+    assert (np.mean(reached[-10:]) > 0.2 * best) == bool(weight)
 
 
 def test_pieces_and_a_restart_change_nothing(start, tmp_path):

@@ -34,6 +34,12 @@ def advantages(rewards: Tensor) -> Tensor:
     return (rewards - rewards.mean(dim=1, keepdim=True)) / (rewards.std(dim=1, correction=0, keepdim=True) + 1e-4)
 
 
+def fits(samples: np.ndarray, true: np.ndarray, mine: slice) -> Tensor:
+    """[my contexts, samples] cosine to the true reply, less the mean one to the batch's, or platitudes would pay."""
+    own = (true - true.mean(axis=0))[mine]
+    return torch.from_numpy((samples.reshape(len(own), -1, own.shape[1]) * own[:, None]).sum(axis=2))
+
+
 def policy_loss(logits: Tensor, labels: Tensor, advantage: Tensor) -> Tensor:
     """[replies] −advantage × log-probability. logits [replies, tokens, vocabulary]; advantage [contexts, samples]."""
     return advantage.flatten() * sequence_loss(logits, labels)
@@ -52,7 +58,7 @@ class Rewarded(Held):
         rewards, of_critic = self.critic(rows, texts := list(map(self.prompts.text, replies)))
         advantage = advantages(rewards.cpu())
         if config.fit_weight:
-            advantage = advantage + config.fit_weight * advantages(self._nearness(rows, texts))
+            advantage = advantage + config.fit_weight * advantages(fits(self._embed(texts), self._true(batch), mine))
         sources, true = (
             [row["source"] for row in rows for _ in range(config.samples)],
             rows if config.likelihood_weight else [],
@@ -92,13 +98,6 @@ class Rewarded(Held):
         habits = guards.watched(replies, [row["dialogue"] for row in rows], self.whole.reward.words)
         fit = text.fit(self._embed(replies), self._true(rows)).mean()
         return {"reward": float(self.critic(rows, replies)[0].mean()), "fit": float(fit)} | habits
-
-    def _nearness(self, rows: Batch, replies: Sequence[str]) -> Tensor:
-        """[rows, replies to each] cosines to the true reply."""
-        true = self._true(rows)
-        return torch.from_numpy(
-            (self._embed(replies).reshape(len(rows), -1, true.shape[1]) * true[:, None]).sum(axis=2)
-        )
 
     def _true(self, rows: Batch) -> np.ndarray:
         return self._embed([row["reply"] for row in rows])
