@@ -11,4 +11,6 @@ tune:
   balance: 0
 reward:
   fit_weight: 1
+  kl_weight: 0.3
+  likelihood_weight: 0.2
 checkpoint_steps: 20
