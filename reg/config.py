@@ -311,6 +311,8 @@ class Search(Section):
 
     query: Literal["written", "message"] = "written"
     """Search with the query that the model writes, if it writes one, or always with the user's last message."""
+    min_need: Share = 0.2
+    """The run's generator writes a query if it gives at least this chance that one is needed."""
     passages: int = Field(default=1, ge=1, le=5)
     """How many of the best passages the run's generator reads."""
     min_similarity: float = Field(default=0.25, ge=-1, le=1)

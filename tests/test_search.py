@@ -1,6 +1,7 @@
 """Search: documents, the web, and the reply path with an LLM. tests/test_tuning.py has the learned part."""
 
 import json
+import math
 
 import pytest
 from hypothesis import given
@@ -101,6 +102,28 @@ def test_each_kind_of_document_is_found_and_followed(tmp_path, monkeypatch, caps
     (tmp_path / "cafe.html").unlink()
     assert {one.passage for one in found.find("pool yak tea")} == {"The pools open at seven.", "It has yaks."}
     assert "z.jsonl" in capsys.readouterr().err
+
+
+def test_a_bare_subject_finds_the_opening_and_the_message_a_detail(tmp_path):
+    filler = " and so on" * 6
+    saved(tmp_path, "\n\n".join(f"{one}{filler}." for one in ("It is a boat", "A ferry fare is two")), "Ferry.txt")
+    saved(tmp_path, "\n\n".join(f"Yak {n}{filler}." for n in range(9)), "Zoo.txt")
+    found = Documents(Location.of(tmp_path), 60)
+    assert found.find("ferry")[0].passage.startswith("It is a boat")
+    assert found.find("fery", "what is the fare")[0].passage.startswith("A ferry fare")
+
+
+@pytest.mark.parametrize("engine", ["ctranslate2", "torch"])
+def test_the_generator_asks_where_the_need_is_likely_enough(engine):
+    def writer(need):
+        return Replier(RUN, RUN.config_with({"search.min_need": need, "decoding.engine": engine})).writer
+
+    talks, own = [dialogue("I lost my job."), dialogue("Hi", "Hello", "When is the ferry?")], writer(0)
+    losses = own.engine.score(list(map(own.prompts.for_query, talks)), [own.prompts.target("none")] * 2)
+    needs = [1 - math.exp(-loss) for loss in losses]
+    assert all(own.queries(talks))
+    assert list(map(bool, writer(sum(needs) / 2).queries(talks))) == [need == max(needs) for need in needs]
+    assert writer(1).queries(talks) == ["", ""]
 
 
 @pytest.mark.parametrize(

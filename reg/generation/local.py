@@ -1,5 +1,6 @@
 """Writing replies with the run's own generator."""
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -86,8 +87,12 @@ class LocalWriter:
 
     def queries(self, dialogues: Sequence[Dialogue]) -> list[str]:
         """Empty where no search is needed."""
-        written = self.engine.generate(list(map(self.prompts.for_query, dialogues)), _QUERY_DECODING)
-        return ["" if (query := self.prompts.text(tokens)) == NO_QUERY else query for tokens in written]
+        sources, refusal = list(map(self.prompts.for_query, dialogues)), self.prompts.target(NO_QUERY)
+        losses = self.engine.score(sources, [refusal] * len(sources))
+        needy = [n for n, loss in enumerate(losses) if 1 - math.exp(-loss) >= self._config.search.min_need]
+        written = self.engine.generate([sources[n] for n in needy], _QUERY_DECODING, avoid=refusal[-2:-1])
+        queries = dict(zip(needy, map(self.prompts.text, written), strict=True))
+        return [queries.get(n, "") for n in range(len(sources))]
 
     def start(self, jobs: Sequence[Job]) -> None:
         """Jobs of one manner share a batch. With one candidate, each finishes as its reply does, not with the batch."""

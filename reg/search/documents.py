@@ -3,7 +3,9 @@
 import re
 import sqlite3
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 
 from pyarrow import fs
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
@@ -18,6 +20,15 @@ from reg.storage import Location
 FOUND = 16
 _REST = 50
 """After listing the files, it waits this many times as long as that took before it lists them again."""
+_CREATE = "create virtual table p using fts5(title, url unindexed, passage, opens, tokenize=porter)"
+"""A document's first passage says what it is about, so `opens` has the title once more there."""
+_BEST = "select title, url, passage from p where p match ? order by bm25(p, 2, 0, 1, 4) limit ?"
+_INSERT = "insert into p(rowid, title, url, passage, opens) values (?, ?, ?, ?, ?)"
+
+
+def _with_openings(passages: list[Passage]) -> Iterator[tuple[str | None, ...]]:
+    for _, own in groupby(passages, lambda one: (one.title, one.url)):
+        yield from ((*one, "" if n else one.title) for n, one in enumerate(own))
 
 
 class Documents:
@@ -28,16 +39,17 @@ class Documents:
         """By name: the size and time that each was read at, and its rows."""
         self._next_row = 1
         self._index = sqlite3.connect(":memory:", check_same_thread=False)
-        self._index.execute("create virtual table p using fts5(title, url unindexed, passage, tokenize=porter)")
+        self._index.execute(_CREATE)
         others = self._follow(strict=True)
         if not any(rows for _, rows in self._files.values()):
             raise InputError(f"--search {place}: no text there; give a folder or a file of {', '.join(SUFFIXES)}")
         if others:
             say(f"Searching {len(self._files):,} files, and passing over {others:,} of other kinds")
 
-    def find(self, query: str) -> list[Passage]:
+    def find(self, query: str, message: str = "") -> list[Passage]:
+        """By the words of both, since a small model's query may lose a detail or misspell a name."""
         try:
-            return (search := self._worker.submit(self._find, query)).result(self._seconds)
+            return (search := self._worker.submit(self._find, f"{query} {message}")).result(self._seconds)
         except TimeoutError:
             search.cancel()
             raise Unavailable(f"it took over {self._seconds:g} s, as when changed documents are being read") from None
@@ -48,8 +60,7 @@ class Documents:
         match = " OR ".join(f'"{word}"' for word in [w for w in words if w not in ENGLISH_STOP_WORDS] or words)
         if time.monotonic() > self._due:
             self._follow(strict=False)
-        best = "select * from p where p match ? order by bm25(p, 2, 0, 1) limit ?"
-        return [Passage(*row) for row in self._index.execute(best, (match, FOUND))] if match else []
+        return [Passage(*row) for row in self._index.execute(_BEST, (match, FOUND))] if match else []
 
     def _follow(self, strict: bool) -> int:
         """Gives the number of files of other kinds. Unless `strict`, a file that has gone bad keeps its passages."""
@@ -72,8 +83,7 @@ class Documents:
                 continue
             self._drop(name)
             rows = range(self._next_row, self._next_row + len(passages))
-            insert = "insert into p(rowid, title, url, passage) values (?, ?, ?, ?)"
-            self._index.executemany(insert, ((row, *one) for row, one in zip(rows, passages, strict=True)))
+            self._index.executemany(_INSERT, ((n, *one) for n, one in zip(rows, _with_openings(passages), strict=True)))
             self._files[name], self._next_row = (stamp, rows), rows.stop
         return len(listed) - len(wanted)
 

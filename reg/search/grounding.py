@@ -74,10 +74,10 @@ class Grounder:
         """A draft that needs no search is done at once, and waits for none that does."""
         seen = [seen_for_query(draft.dialogue, self._config.crisis.message) for draft in drafts]
         return [
-            self._pool.submit(self._grounded, draft, query, provider)
+            self._pool.submit(self._grounded, draft, own, query, provider)
             if query and not stock_answer(draft.dialogue[-1]["content"], self._config.decoding.courtesies)
             else settled(draft)
-            for draft, query in zip(drafts, self._queries(seen), strict=True)
+            for draft, own, query in zip(drafts, seen, self._queries(seen), strict=True)
         ]
 
     def _queries(self, dialogues: list[Dialogue]) -> Sequence[str | Callable[[], str]]:
@@ -88,12 +88,12 @@ class Grounder:
             return self._asker.queries(dialogues)
         return [partial(self._asker.query, dialogue) for dialogue in dialogues]
 
-    def _grounded(self, draft: Draft, asked: str | Callable[[], str], provider: Provider) -> Draft:
+    def _grounded(self, draft: Draft, seen: Dialogue, asked: str | Callable[[], str], provider: Provider) -> Draft:
         query, found = None, []
         try:
             if not (query := as_query(asked if isinstance(asked, str) else asked())):
                 return draft
-            found = self._ranked(provider.find(query), query, draft.dialogue[-1]["content"])
+            found = self._ranked(provider.find(query, as_query(seen[-1]["content"])), query, seen)
         except (Unavailable, UpstreamError, OSError) as error:
             if str(error) not in self._told:
                 self._told.add(str(error))
@@ -102,12 +102,12 @@ class Grounder:
             return replace(draft, query=query, degraded=True, notice=self._config.search.notice)
         return replace(draft, query=query, found=tuple(found), sources=tuple(found[: self._passages]))
 
-    def _ranked(self, passages: list[Passage], query: str, message: str) -> list[Passage]:
-        """By their cosine to the query and to the message, and a little by the provider's order."""
+    def _ranked(self, passages: list[Passage], query: str, seen: Dialogue) -> list[Passage]:
+        """By their cosine to the query, the message and the recent talk, and a little by the provider's order."""
         if not (passages := list(dict.fromkeys(passages))):
             return []
         with self._ranking:
-            vectors = self._encoder.embed_texts([query, message, *(f"{one.title}. {one.passage}" for one in passages)])
-        cosines = vectors[2:] @ vectors[:2].T
+            wanted = np.vstack([self._encoder.embed_texts([query, seen[-1]["content"]]), self._encoder.embed([seen])])
+            cosines = self._encoder.embed_texts([f"{one.title}. {one.passage}" for one in passages]) @ wanted.T
         order = np.argsort(_ORDER_WEIGHT * np.log1p(range(len(passages))) - cosines.mean(axis=1), kind="stable")
-        return [passages[n] for n in order if cosines[n].max() >= self._config.search.min_similarity][:KEPT]
+        return [passages[n] for n in order if cosines[n, :2].max() >= self._config.search.min_similarity][:KEPT]

@@ -18,8 +18,8 @@ class Unavailable(Exception):
 
 
 class Provider(Protocol):
-    def find(self, query: str) -> list[Passage]:
-        """The likeliest first. Several threads call it at once."""
+    def find(self, query: str, message: str = "") -> list[Passage]:
+        """The likeliest first. Several threads call it at once. The user's message must not leave the process."""
 
 
 def passages_of(title: str, url: str | None, text: str) -> Iterator[Passage]:

@@ -23,7 +23,7 @@ class Web:
     def __init__(self, url: str, timeout_seconds: float) -> None:
         self._url, self._seconds = url, timeout_seconds
 
-    def find(self, query: str) -> list[Passage]:
+    def find(self, query: str, message: str = "") -> list[Passage]:
         loop = asyncio.new_event_loop()  # asyncio.run would wait for a hung name lookup, past the deadline
         try:
             results = _Answer.model_validate_json(loop.run_until_complete(self._answer(query))).results
