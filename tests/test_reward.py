@@ -246,11 +246,14 @@ def test_a_chat_model_as_interlocutor_answers_and_stays_frozen(start, tiny, tmp_
     assert all(name.startswith("generator.") for name in loop.weights())
 
 
-@pytest.mark.parametrize(("rewards", "is_flat"), [([0, 0, 0], True), ([0, 0.25, 0], False)])
-def test_a_reward_that_nothing_earns_is_pointed_out(rewards, is_flat):
+@pytest.mark.parametrize(
+    ("rewards", "reached", "said"),
+    [([0, 0], 0, "nothing was learnt"), ([0, 1], 0, "did not rise"), ([0, 1], 1, "kept")],
+)
+def test_a_reward_that_did_not_rise_is_pointed_out(rewards, reached, said):
     history = [{"step": step, "train": {"reward": reward}} for step, reward in enumerate(rewards, 1)]
-    history[-1] |= {"merit": 0, "valid": {"reward": 0, "start_reward": 0}}
-    assert ("nothing was learnt" in outcome(history)[-1]) == is_flat
+    history[-1] |= {"merit": 0, "valid": {"reward": reached, "start_reward": 0}}
+    assert said in outcome(history)[-1]
 
 
 def test_the_built_in_rewards():

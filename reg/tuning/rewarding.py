@@ -62,4 +62,6 @@ def outcome(history: History) -> list[str]:
             "The reward was the same in every step, so nothing was learnt from it. Choose one that some answers earn "
             "and others do not, or another reward.interlocutor."
         )
+    elif best["valid"]["reward"] <= best["valid"]["start_reward"]:
+        lines.append("The reward did not rise on validation. Try a higher tune.max_examples, with a new --out.")
     return lines
