@@ -1,11 +1,14 @@
 """What earlier releases stored. The files under released/ were written by those releases, and never change."""
 
+import hashlib
 import json
+import shutil
 
 import pytest
-from support import RELEASED, dialogue
+from support import RELEASED, dialogue, saved
 
 import reg
+from reg.attributes.affect import bundled_network
 from reg.attributes.model import Model
 from reg.attributes.tagger import Judge
 from reg.attributes.tagging import with_tags
@@ -23,6 +26,20 @@ def test_a_run_replies_as_it_did(release):
     stored = json.loads((RELEASED / release / "reply.json").read_text())
     assert (reply.text, reply.attributes) == (stored["text"], stored["attributes"])
     assert [exemplar["reply"] for exemplar in reply.exemplars] == [e["reply"] for e in stored["exemplars"]]
+
+
+def test_a_run_with_three_tunings_replies_and_searches_as_it_did(tmp_path):
+    """The run's scorer, of 23 MB, is the bundled one. Should that ever change, keep the old file with the run."""
+    run = shutil.copytree(RELEASED / "3/run", tmp_path / "run")
+    scorer = bundled_network().files()["network.safetensors"]
+    assert hashlib.sha256(scorer).hexdigest().startswith("a6015406a90bd588")
+    (run / "affect/network.safetensors").write_bytes(scorer)
+    bot, stored = reg.load(run, decoding={"engine": "torch"}), json.loads((RELEASED / "3/reply.json").read_text())
+    reply = bot.reply(dialogue("I lost my job."), emotion={"valence": 0.2})
+    assert (reply.text, reply.emotion) == (stored["text"], pytest.approx(stored["emotion"], abs=2e-3))
+    found = bot.reply(dialogue("When does it go?"), search=saved(tmp_path, "When does it go? At nine.", "ferry.txt"))
+    assert (found.query, found.sources[0]["url"]) == ("that had go memory", "ferry.txt")
+    assert Run.open(run).manifest.intention == "joy"
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".csv"])
