@@ -10,7 +10,6 @@ tune:
   planned_share: 0.75
   balance: 0
 reward:
-  fit_weight: 1
-  kl_weight: 0.3
+  fit_weight: 0.3
   likelihood_weight: 0.2
 checkpoint_steps: 20
