@@ -119,7 +119,9 @@ def bucket(tmp_path):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that need the trained run share one process, so that it is trained once. The others fill the second."""
+    """Tests that need the same run share a process, so that it is made once. The others go to whichever is free."""
     for item in items:
         if {"training", "tagged_corpus"} & set(item.fixturenames):
             item.add_marker(pytest.mark.xdist_group("trained"))
+        elif "with_affect" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("tuned"))

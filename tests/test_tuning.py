@@ -20,8 +20,6 @@ from reg.bot import Replier
 from reg.cli import main
 from reg.run import Run
 
-pytestmark = pytest.mark.xdist_group("tuning")
-
 CHATS, JOB = RELEASED / "1/chats.jsonl", dialogue("I lost my job.")
 SMALL = ["precision=fp32", "threads=1", "data.valid_pairs=4", "tune.batch_size=4", "tune.max_examples=16"]
 SHORT = ["reward.critic_examples=32", "reward.max_tokens=6", "tune.learning_rate=0.001", "guards.length=9"]
