@@ -24,7 +24,6 @@ from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import Shard, to_column
 from reg.run.run import Run
 from reg.runtime.local import LocalExecutor
-from reg.training.data.candidates import load_shard
 from reg.training.data.examples import TeacherExamples
 from reg.training.loop import Loop, Schedule
 from reg.training.objectives.joint import Joint
@@ -48,7 +47,7 @@ def test_both_stages_learn(run):
 
 
 def teacher_examples(run, config, pairs):
-    with LocalExecutor().actors([partial(load_shard, shard) for shard in run.shards]) as shards:
+    with LocalExecutor().actors([partial(Shard.load, shard) for shard in run.shards]) as shards:
         build = TeacherExamples(config, run.folder, run.folder, run.layout.generator, "cpu", shards)
         return build(pairs, np.random.default_rng(0))
 

@@ -92,7 +92,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     train = command("train", "train a run or a tagger, or resume that")
-    presets_help = "a preset (demo, quick, cpu, paper, gpu, chat, 8b, retriever, tagger) or a YAML file"
+    presets_help = "a preset (ready, demo, quick, cpu, paper, gpu, chat, 8b, retriever, tagger) or a YAML file"
     train.add_argument("config", metavar="CONFIG", help=presets_help)
     train.add_argument("--out", required=True, metavar="RUN", help="the run's folder or URI")
 
@@ -108,8 +108,10 @@ def build_parser() -> argparse.ArgumentParser:
     remove = index_commands.add_parser(
         "remove", help="delete conversations' text, and keep them out", allow_abbrev=False
     )
-    for subparser in (tune, generate, evaluate, chat, serve, add, remove):
-        subparser.add_argument("run", metavar="RUN", help="the folder or URI of a finished run")
+    for subparser in (tune, generate, evaluate, add, remove):
+        subparser.add_argument("run", metavar="RUN", help="the folder or URI of a finished run, or reg:ready")
+    for subparser in (chat, serve):
+        subparser.add_argument("run", nargs="?", metavar="RUN", help="a finished run (default: the ready-made one)")
     tune.add_argument(
         "config", metavar="CONFIG", help="affect, ratings, adversarial, intention, search, likelihood, or a YAML file"
     )
@@ -150,17 +152,19 @@ def build_parser() -> argparse.ArgumentParser:
     compare = command("compare", "write a blinded sheet for rating two systems' replies, or read filled ones")
     compare.add_argument("first", metavar="A.jsonl", help="replies, as `reg generate` writes them")
     compare.add_argument("second", metavar="B.jsonl", help="another system's, to the same turns")
-    action = compare.add_mutually_exclusive_group(required=True)
-    action.add_argument("--out", metavar="SHEET.csv", help="write a sheet")
-    action.add_argument(
-        "--sheets", nargs="+", action="extend", metavar="SHEET", help="print what filled sheets say of A"
-    )
-    compare.add_argument("--limit", type=_positive_integer, metavar="N", help="put a random N turns on the sheet")
-    compare.add_argument("--llm-url", metavar="URL", help="let this OpenAI-compatible server fill the sheet in")
-    compare.add_argument("--llm-model", metavar="NAME", help="its model; its key goes in REG_LLM_API_KEY")
+    rate = command("rate", "have several systems' replies marked from 1 to 5, blind, by people or an LLM")
+    rate.add_argument("inputs", nargs="+", metavar="REPLIES.jsonl", help="a file for each system; the first is yours")
+    for subparser in (compare, rate):
+        action = subparser.add_mutually_exclusive_group(required=True)
+        action.add_argument("--out", metavar="SHEET.csv", help="write a sheet")
+        action.add_argument("--sheets", nargs="+", action="extend", metavar="SHEET", help="print what filled ones say")
+        subparser.add_argument("--limit", type=_positive_integer, metavar="N", help="put a random N turns on the sheet")
+        subparser.add_argument("--llm-url", metavar="URL", help="let this OpenAI-compatible server fill the sheet in")
+        subparser.add_argument("--llm-model", metavar="NAME", help="its model; its key goes in REG_LLM_API_KEY")
     compare.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as llm.concurrency=4")
 
     for subparser in (generate, evaluate, chat, serve):
+        subparser.add_argument("--model", metavar="NAME", help="another Hugging Face chat model for the ready-made run")
         subparser.add_argument("--llm-url", metavar="URL", help="let this OpenAI-compatible server write the replies")
         subparser.add_argument("--llm-model", metavar="NAME", help="its model; its key goes in REG_LLM_API_KEY")
         subparser.add_argument(

@@ -15,23 +15,23 @@ from tabulate import tabulate
 from reg import samples
 from reg.attributes.emotions import parse_typed_emotion
 from reg.attributes.levels import parse_assignments
-from reg.config.loading import load_config, load_tuning, parse_overrides, validated
+from reg.config.loading import load_config, load_tuning, parse_overrides
 from reg.config.reading import Options, assignments
 from reg.config.replying import Llm, ReplyConfig
 from reg.config.schema import Config
 from reg.corpus.pairs import Pair
 from reg.corpus.reader import open_corpus
 from reg.corpus.reply_files import read_replies
-from reg.corpus.rows import NOT_UTF8
 from reg.corpus.tagged import first_json_keys
 from reg.errors import InputError, JobError
 from reg.evaluation.ablation.variants import FULL, variants_of
 from reg.generation.tasks import SamplingParams
 from reg.generation.writers.endpoint import Endpoint
+from reg.ready.cache import open_run
 from reg.run.layout import Layout
 from reg.run.run import Run
 from reg.runtime.placement import Placement
-from reg.runtime.progress import printable, say
+from reg.runtime.progress import say
 from reg.runtime.storage import Location
 from reg.search.places import SearchSource, parse_search_source
 
@@ -101,7 +101,7 @@ def train(args: Namespace) -> None:
 
 
 def tune(args: Namespace) -> None:
-    run = Run.open(args.run)
+    run = open_run(args.run)
     config = load_tuning(run.manifest.config, args.config, [*args.overrides, *_column_and_role_overrides(args)])
     from reg.evaluation.report import write_report
     from reg.training.tuning.pipeline import tune
@@ -165,32 +165,6 @@ def ablate(args: Namespace) -> None:
     say(f"The table, the plot, the runs and their replies are in {args.out}")
 
 
-def compare(args: Namespace) -> None:
-    from reg.corpus import rating_sheet
-    from reg.evaluation.rating import llm_rater, preference
-
-    llm = Endpoint.parse(args.llm_url, args.llm_model)
-    overrides = parse_overrides(args.overrides)
-    if other := next((key for key in overrides if not key.startswith("llm.")), None):
-        raise InputError(f"{other}: `reg compare` takes only llm keys, such as llm.concurrency=4")
-    if args.sheets and (llm or args.limit):
-        raise InputError("--limit and --llm-url go with --out, not with --sheets")
-    items = rating_sheet.items_of(args.first, args.second)[: args.limit]
-    sheets = args.sheets
-    if args.out:
-        if (out := Location.of(args.out)).exists() or not out.name.lower().endswith(".csv"):
-            raise InputError(f"{args.out}: --out must name a new .csv file, so that no ratings are lost")
-        if not llm:
-            rating_sheet.write_sheet(items, out)
-            print(f"Wrote {len(items):,} items to {args.out}. Give each rater a copy.\n{rating_sheet.INSTRUCTIONS}")
-            return
-        choices = llm_rater.rate(items, llm, validated(Config, overrides).llm)
-        sheets = [args.out]
-        rating_sheet.write_sheet(items, out, choices, f"{rating_sheet.MODEL_LABELLED}: {llm.model}")
-    ratings = rating_sheet.read_sheets(sheets, items)
-    print(f"{args.first} against {args.second}, with 95% intervals\n\n{preference.summary(ratings)}")
-
-
 def chat(args: Namespace) -> None:
     emotion = parse_typed_emotion(args.emotion)
     run, config, llm, search = _reply_setup(args)
@@ -206,34 +180,6 @@ def serve(args: Namespace) -> None:
     from reg.serving.settings import Settings
 
     command.run(Settings.of(*_reply_setup(args), args.no_auth), args.host, args.port, _placement(args))
-
-
-def index_add(args: Namespace) -> None:
-    from reg.retrieval import editing
-
-    counts = editing.add(Run.open(args.run), args.inputs, Options.parse(args.columns, args.roles))
-    print(
-        f"Added {counts['added']:,} conversations, replaced {counts['replaced']:,}, and left out "
-        f"{counts['left out']:,} that were removed earlier. The index is at version {counts['version']}."
-    )
-
-
-def index_remove(args: Namespace) -> None:
-    from reg.retrieval import editing
-
-    names = dict.fromkeys([*args.inputs, *(_read_ids(args.ids) if args.ids else ())])
-    if not names:
-        raise InputError("no conversation to remove; give ids, or --ids with a file that has one on each line")
-    removal = editing.remove(Run.open(args.run), names)
-    found = sum(map(bool, removal.matches.values()))
-    print(f"Removed {found:,} of {len(names):,} conversations. The index is at version {removal.version}.")
-    for name, matches in removal.matches.items():
-        if not matches:
-            print(f"Not found: {printable(name, 1000)}")
-        elif matches != {name}:
-            print(f"{printable(name, 1000)} was stored as {printable(', '.join(sorted(matches)), 1000)}")
-    for name in sorted(removal.copies):
-        print(f"Also removed {printable(name, 1000)}, which repeats a removed conversation")
 
 
 def _tagging_job(args: Namespace) -> "TaggingJob":
@@ -297,23 +243,14 @@ def _reply_setup(
     args: Namespace, must_reply: bool = True
 ) -> tuple[Run, ReplyConfig, Endpoint | None, SearchSource | None]:
     """Return the run, its reply config with the overrides applied, and the LLM and search source if they are given."""
-    run = Run.open(args.run)
     llm = Endpoint.parse(args.llm_url, args.llm_model)
+    overrides = parse_overrides(args.overrides)
+    run = open_run(args.run, args.model, needs_generator=llm is None)
     if must_reply:
         run.check_can_reply(llm is not None)
     if search := parse_search_source(args.search):
         run.check_can_search(llm is not None)
-    return run, run.reply_config(parse_overrides(args.overrides)), llm, search
-
-
-def _read_ids(name: str) -> list[str]:
-    if (file := Location.of(name)).size() is None:
-        raise InputError(f"--ids {name}: no such file; check the path")
-    try:
-        lines = file.read_bytes().decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"--ids {name}: {NOT_UTF8}") from None
-    return [line.strip().strip('"') for line in lines if line.strip()]
+    return run, run.reply_config(overrides), llm, search
 
 
 def _program_name() -> str:

@@ -3,9 +3,13 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from reg.cli.arguments import build_parser, join_assignments
 from reg.errors import InputError, JobError
+
+_MODULES = {"compare": "rating", "rate": "rating", "index": "index"}
+"""The module of each command that is not in `commands`."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {options[0]}")
     (args.inputs if "inputs" in args else args.overrides).extend(rest)
+    if args.command in ("chat", "serve") and "=" in (args.run or "") and "/" not in args.run.partition("=")[0]:
+        args.overrides.insert(0, args.run)  # as in `reg chat decoding.temperature=0.7`, which names no run
+        args.run = None
 
     # Quieten Hugging Face in this process and its workers. Imported as a library, REG leaves these settings alone.
     for name, value in {
@@ -27,9 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from reg.runtime.progress import printable
 
     try:
-        from reg.cli import commands
-
-        getattr(commands, f"index_{args.change}" if args.command == "index" else args.command)(args)
+        module = import_module(f"reg.cli.{_MODULES.get(args.command, 'commands')}")
+        getattr(module, args.change if args.command == "index" else args.command)(args)
     except (InputError, JobError, OSError) as error:
         print(f"reg: {printable(str(error), 2000)}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -24,6 +24,8 @@ class Decoding(Section):
     """The inference engine. Seeded sampling always uses torch, since CTranslate2 has no per-call seed."""
     candidates: int = Field(default=1, ge=1, le=32)
     """How many replies to generate. With several, `rerank` picks the best, and it does not stream word by word."""
+    requested_candidates: int = Field(default=1, ge=1, le=32)
+    """At least this many are generated where a level is requested, so that one that obeys can be picked."""
     temperature: NonNegativeFloat = 0
     """The sampling temperature. 0 decodes greedily."""
     top_p: float = Field(default=0.9, gt=0, le=1)
@@ -55,6 +57,8 @@ class Rerank(Section):
 
     exemplars: int = Field(default=16, ge=0, le=100)
     """How many retrieved replies the `consensus` feature compares a candidate with."""
+    empathy: float = 0
+    """The bonus for each point of empathy that the scorer gives a candidate."""
     consensus: float = 2.0
     """The bonus for words that a candidate shares with the retrieved replies."""
     context: float = 1.0

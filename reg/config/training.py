@@ -16,6 +16,8 @@ from reg.config.section import Inputs, Names, Section, Share
 from reg.config.tuning import Method
 
 Precision = Literal["auto", "fp32", "bf16"]
+READY = "reg:ready"
+"""The name of the ready-made run and, as a model's name, of its generator."""
 OWN_INDEX = "reg:index"
 """When tuning, this value of `data.train` stands for the conversations in the run's own index."""
 
@@ -53,14 +55,22 @@ class Data(Section):
 class Prompt(Section):
     """What the generators read. G1 is the first-stage generator, and G2 is the final one, which reads exemplars."""
 
+    instruction: str = ""
+    """The start of a chat model's system message."""
     context_tokens: int = Field(default=96, ge=8)
     """The generator reads this many tokens from the end of a dialogue."""
     levels: bool = True
     """Show the attribute levels to the generators. Turn it off only for ablations."""
+    planned_levels: bool = True
+    """Show a chat model the planner's levels too. Otherwise they only steer retrieval, and it sees requested ones."""
     exemplars: NonNegativeInt = 2
     """How many retrieved replies G2 reads."""
     exemplar_tokens: PositiveInt = 24
     """Each retrieved reply is cut to this many tokens."""
+    exemplar_message_tokens: NonNegativeInt = 0
+    """Show this many tokens of the message that each retrieved reply answered."""
+    passage_titles: bool = False
+    """Show each passage's title and headings."""
     passage_tokens: PositiveInt = 96
     """Each passage from a search is cut to this many tokens."""
     reply_tokens: PositiveInt = 48
@@ -128,7 +138,7 @@ class G1(Stage):
     """The first stage, which trains the generator G1 without exemplars."""
 
     model: str = "google/flan-t5-small"
-    """A Hugging Face name or folder of an encoder-decoder model, or of a decoder-only one with a chat template."""
+    """A Hugging Face name or folder of an encoder-decoder model, or of a chat model; or reg:ready."""
 
 
 class Joint(Stage):

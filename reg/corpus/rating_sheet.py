@@ -78,6 +78,10 @@ def items_of(first: str, second: str) -> list[Item]:
     return sorted(items, key=lambda item: item.id)
 
 
+def transcript(dialogue: Dialogue) -> str:
+    return "\n".join(f"{message['role'].title()}: {message['content']}" for message in dialogue)
+
+
 def write_sheet(
     items: Sequence[Item], out: Location, choices: Sequence[Mapping[str, Choice]] = (), rater: str = ""
 ) -> None:
@@ -85,7 +89,7 @@ def write_sheet(
     rows = [
         {
             "item": item.id,
-            "dialogue": "\n".join(f"{message['role'].title()}: {message['content']}" for message in item.dialogue),
+            "dialogue": transcript(item.dialogue),
             "reply_1": item.shown[0],
             "reply_2": item.shown[1],
             **{aspect: item_choices.get(aspect, "") for aspect in ASPECTS},

@@ -31,6 +31,8 @@ class Answer(BaseModel):
     turn: int
     reply: Annotated[str, BeforeValidator(lambda text: "" if text is None else text)]
     context: Context = []
+    reference: Annotated[str, BeforeValidator(lambda text: text if isinstance(text, str) else "")] = ""
+    """The corpus's own reply."""
     request: Annotated[dict[str, Any], BeforeValidator(lambda value: value if isinstance(value, dict) else {})] = {}
     """The request given to `reg generate`. A value that is not a dict comes from another system, and is ignored."""
 

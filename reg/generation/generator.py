@@ -1,7 +1,9 @@
 """The generator: a Hugging Face encoder-decoder model, or a decoder-only chat model."""
 
+import json
 import tempfile
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
@@ -10,17 +12,21 @@ from ctranslate2.converters import TransformersConverter
 from jinja2 import TemplateError
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 from transformers.activations import NewGELUActivation
 from transformers.modeling_outputs import BaseModelOutput
 
-from reg.config.training import Prompt
+from reg import samples
+from reg.config.training import READY, Prompt
 from reg.generation.prompt import ChatPrompts, PromptBuilder, TokenPrompts
 from reg.generation.vocabulary import add_control_tokens
+from reg.runtime.hub import READY_BASE, HubModel
 from reg.runtime.pretrained import loading, model_and_tokenizer, quiet_transformers
 from reg.runtime.storage import Location
 
 IGNORED = -100
+_BASE = "base.json"
+"""In a generator's folder that holds no weights, this names the model that does. An adapter may lie beside it."""
 
 
 class Generator(nn.Module):
@@ -34,11 +40,19 @@ class Generator(nn.Module):
         for module in model.modules():
             if isinstance(getattr(module, "act", None), NewGELUActivation):
                 module.act = nn.GELU("tanh")  # the same function, in one kernel instead of eight
+        # A model tuned for another task brings its beams, lengths and forced tokens.
+        model.generation_config = GenerationConfig(
+            decoder_start_token_id=getattr(model.config, "decoder_start_token_id", None),
+            eos_token_id=tokenizer.eos_token_id,
+            pad_token_id=tokenizer.pad_token_id,
+        )
         self.eval()  # no dropout even in training: it is faster, and a step gives the same result on any worker
 
     @classmethod
     def pretrained(cls, key: str, name: str, seed: int) -> Self:
         """Load the pretrained model `name` for training. `key` is the config key that errors mention."""
+        if name == READY:
+            return cls(*_load_adapted(READY_BASE, samples.ADAPTER, "auto"))
         with loading(key, name, "an encoder-decoder model such as google/flan-t5-small, or of a chat model"):
             config = AutoConfig.from_pretrained(name)
             if not _can_convert(name):
@@ -46,18 +60,14 @@ class Generator(nn.Module):
             model, tokenizer = (
                 _load_encoder_decoder(name, seed) if config.is_encoder_decoder else _load_chat_model(name)
             )
-        # Reset the generation config: a model tuned for another task brings its beams, lengths and forced tokens.
-        model.generation_config = type(model.generation_config)(
-            decoder_start_token_id=getattr(model.config, "decoder_start_token_id", None),
-            eos_token_id=tokenizer.eos_token_id,
-            pad_token_id=tokenizer.pad_token_id,
-        )
         return cls(model, tokenizer)
 
     @classmethod
     def load(cls, folder: Location, dtype: torch.dtype | Literal["auto"] = torch.float32) -> Self:
         """Load a saved generator. With `dtype="auto"`, the weights keep the type that they are stored in."""
         with folder.downloaded() as path, quiet_transformers():
+            if (path / _BASE).exists():
+                return cls(*_load_adapted(HubModel(**json.loads((path / _BASE).read_text())), path, dtype))
             is_chat = not AutoConfig.from_pretrained(path).is_encoder_decoder
             auto_class = AutoModelForCausalLM if is_chat else AutoModelForSeq2SeqLM
             attention = None if is_chat else "eager"
@@ -68,12 +78,14 @@ class Generator(nn.Module):
         self.model.save_pretrained(path, max_shard_size="4GB")  # S3 copies at most 5 GB in one step
         self.tokenizer.save_pretrained(path)
 
-    def add_adapters(self, rank: int) -> None:
+    def add_adapters(self, rank: int, first_layer: int = 0) -> None:
         """Add LoRA adapters, from a fixed seed so that they start the same on every worker."""
         from peft import LoraConfig, get_peft_model
 
         torch.manual_seed(0)
-        self.model = get_peft_model(self.model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+        skipped = rf".*\.layers\.({'|'.join(map(str, range(first_layer)))})\..*" if first_layer else None
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", exclude_modules=skipped)
+        self.model = get_peft_model(self.model, config)
         self.eval()
 
     def merge_adapters(self) -> None:
@@ -124,6 +136,33 @@ def load_prompts(folder: Location, limits: Prompt) -> PromptBuilder:
         return builder_class(AutoTokenizer.from_pretrained(path), limits)
 
 
+def store_by_name(name: str, folder: Location) -> None:
+    """Store a chat model as a generator that names its weights, at the revision that is downloaded now."""
+    base = READY_BASE if name == READY else HubModel(name)
+    source = base.download()
+    with loading("--model", name, "a chat model"), folder.uploaded() as path:
+        config = AutoConfig.from_pretrained(source)
+        if config.is_encoder_decoder or not _can_convert(source):
+            raise ValueError(f"REG cannot chat with a {config.model_type} model")
+        config.save_pretrained(path)
+        _chat_tokenizer(source).save_pretrained(path)
+    if name == READY:
+        Location.of(samples.ADAPTER).copy_to(folder)
+    (folder / _BASE).write_json(asdict(base if source == name else HubModel(base.name, Path(source).name)))
+
+
+def _load_adapted(base: HubModel, adapter: Path, dtype: torch.dtype | str) -> tuple[Any, Any]:
+    """Load a chat model, and merge into it the LoRA adapter in the folder `adapter`, if there is one."""
+    source = base.download()
+    with quiet_transformers():
+        model, tokenizer = model_and_tokenizer(AutoModelForCausalLM, source, dtype)
+    if (adapter / "adapter_config.json").exists():
+        from peft import PeftModel
+
+        model = PeftModel.from_pretrained(model, adapter).merge_and_unload().requires_grad_(True)
+    return model, tokenizer
+
+
 class _StopBeforeLoading(TransformersConverter):
     """A converter that raises StopIteration where it would load the weights."""
 
@@ -153,11 +192,18 @@ def _load_encoder_decoder(name: str, seed: int) -> tuple[Any, Any]:
 
 
 def _load_chat_model(name: str) -> tuple[Any, Any]:
+    _chat_tokenizer(name)
+    return model_and_tokenizer(AutoModelForCausalLM, name, dtype="auto")
+
+
+def _chat_tokenizer(name: str) -> Any:
+    """Load a tokenizer, and check that its chat template works."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     if not (tokenizer.chat_template and tokenizer.eos_token):
         raise ValueError("it has no chat template")
     try:
         ChatPrompts(tokenizer, Prompt()).source([{"role": "user", "content": "Hello"}], [0] * 4, [False] * 4)
     except TemplateError:
-        raise ValueError("its chat template takes no system message") from None
-    return model_and_tokenizer(AutoModelForCausalLM, name, dtype="auto")
+        raise ValueError("its chat template refuses a plain dialogue") from None
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer

@@ -1,8 +1,8 @@
 """Prompt building: turn levels, an emotion, exemplars or passages, and a dialogue into tokens.
 
-Version 1 is `LEVELS EMOTION <exemplar> reply … <user> message <assistant> message … <user> message </s>` for an
+It is `LEVELS EMOTION <exemplar> message -> reply … <user> message <assistant> message … <user> message </s>` for an
 encoder-decoder model. A chat model gets everything except the dialogue as text, in its template's system message.
-Only a tuned run is given an emotion, passages (which replace the exemplars), or a task other than replying.
+Passages replace the exemplars.
 """
 
 import re
@@ -11,13 +11,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jinja2 import TemplateError
+
 from reg.attributes.levels import ATTRIBUTES, LEVELS
 from reg.attributes.sentiment import emoji_in
 from reg.config.emotions import DIMENSIONS
 from reg.config.training import Prompt
+from reg.corpus.pairs import Pair
 from reg.messages import SIDES, Dialogue
 
-VERSION = 1
 EMOTION_STEPS = 20
 NO_QUERY = "none"
 Emotion = Sequence[tuple[float, bool]]
@@ -69,7 +71,7 @@ class PromptBuilder(ABC):
         dialogue: Dialogue,
         levels: Iterable[int],
         requested: Iterable[bool],
-        exemplars: Sequence[str] = (),
+        exemplars: Sequence[Pair] = (),
         emotion: Emotion = (),
         passages: Sequence[str] = (),
     ) -> list[int]:
@@ -157,7 +159,7 @@ class TokenPrompts(PromptBuilder):
         dialogue: Dialogue,
         levels: Iterable[int],
         requested: Iterable[bool],
-        exemplars: Sequence[str] = (),
+        exemplars: Sequence[Pair] = (),
         emotion: Emotion = (),
         passages: Sequence[str] = (),
     ) -> list[int]:
@@ -168,7 +170,10 @@ class TokenPrompts(PromptBuilder):
         for name, (value, is_requested) in zip(DIMENSIONS, emotion, strict=False):
             tokens.append(self.tokenizer.convert_tokens_to_ids(emotion_token(name, value, is_requested)))
         for exemplar in exemplars:
-            tokens += [self._control_ids["<exemplar>"], *self._encode_prefix(exemplar, self.limits.exemplar_tokens)]
+            tokens.append(self._control_ids["<exemplar>"])
+            if limit := self.limits.exemplar_message_tokens:
+                tokens += [*self._encode_prefix(exemplar["context"][-1]["content"], limit), *self._encode("->")]
+            tokens += self._encode_prefix(exemplar["reply"], self.limits.exemplar_tokens)
         for passage in passages:
             tokens += [*self._encode(_PASSAGE), *self._encode_prefix(passage, self.limits.passage_tokens)]
         return self._with_history(tokens, dialogue)
@@ -221,25 +226,32 @@ class ChatPrompts(PromptBuilder):
         dialogue: Dialogue,
         levels: Iterable[int],
         requested: Iterable[bool],
-        exemplars: Sequence[str] = (),
+        exemplars: Sequence[Pair] = (),
         emotion: Emotion = (),
         passages: Sequence[str] = (),
     ) -> list[int]:
         conditions = [
             (f"{LEVELS[level]} {name.replace('_', ' ')}", is_requested)
             for name, level, is_requested in self._shown_levels(levels, requested)
+            if is_requested or self.limits.planned_levels
         ]
         conditions += [
             (f"{name} {value:.2f}", is_requested)
             for name, (value, is_requested) in zip(DIMENSIONS, emotion, strict=False)
         ]
-        lines = []
+        lines = [self.limits.instruction] if self.limits.instruction else []
         for label, is_order in (("Required", True), ("Likely", False)):
             if phrases := [phrase for phrase, is_requested in conditions if is_requested == is_order]:
                 lines.append(f"{label}: {', '.join(phrases)}.")
-        lines += [f"Example: {self._single_line(exemplar, self.limits.exemplar_tokens)}" for exemplar in exemplars]
+        lines += [f"Example: {self._exemplar_line(exemplar)}" for exemplar in exemplars]
         lines += [f"{_PASSAGE} {self._single_line(passage, self.limits.passage_tokens)}" for passage in passages]
         return self._with_instruction("\n".join(lines), dialogue)
+
+    def _exemplar_line(self, exemplar: Pair) -> str:
+        reply = self._single_line(exemplar["reply"], self.limits.exemplar_tokens)
+        if not (limit := self.limits.exemplar_message_tokens):
+            return reply
+        return f'another person said "{self._single_line(exemplar["context"][-1]["content"], limit)}" -> {reply}'
 
     def _single_line(self, text: str, limit: int) -> str:
         return " ".join(self.text(self._encode_prefix(text, limit)).split())
@@ -248,7 +260,13 @@ class ChatPrompts(PromptBuilder):
         history = [(role, self.text(tokens)) for role, tokens in self._history(dialogue)]
         # Many templates insist that the user speaks first.
         start = 0 if history[0][0] == "user" else 1
-        messages = [("system", instruction), *history[start:]]
+        (_, opening), *rest = history[start:]
+        try:
+            return self._render([("system", instruction), ("user", opening), *rest])
+        except TemplateError:  # some, such as Gemma's, take no system message
+            return self._render([("user", f"{instruction}\n\n{opening}"), *rest])
+
+    def _render(self, messages: list[tuple[str, str]]) -> list[int]:
         text = self.tokenizer.apply_chat_template(
             [{"role": role, "content": self._escape_controls(content)} for role, content in messages],
             tokenize=False,

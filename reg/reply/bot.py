@@ -11,9 +11,9 @@ from reg.errors import InputError
 from reg.generation.tasks import SamplingParams
 from reg.generation.writers.endpoint import Endpoint
 from reg.messages import dialogue_to_answer, parse_messages, salvaged_dialogue
+from reg.ready.cache import open_run
 from reg.reply.pipeline import Answer, ReplyPipeline
 from reg.reply.turn import ReplyRequest
-from reg.run.run import Run
 from reg.runtime.storage import PathLike
 from reg.search.places import parse_search_source
 
@@ -104,8 +104,9 @@ class Bot:
 
 
 def load(
-    run: PathLike,
+    run: PathLike | None = None,
     *,
+    model: str | None = None,
     decoding: Mapping[str, Any] | None = None,
     llm_url: str | None = None,
     llm_model: str | None = None,
@@ -116,10 +117,12 @@ def load(
 ) -> Bot:
     """Open a run's folder or URI, with no Ray. `decoding`, `crisis` and `check` override those config sections.
 
-    With `llm_url` and `llm_model`, that OpenAI-compatible server writes the replies. With `search`, replies look
-    facts up in that folder or JSON Lines file, or at that SearXNG address. Nothing else uses the network.
+    With no run, it is the ready-made one, whose models are downloaded on first use. `model` names another chat model
+    for it. With `llm_url` and `llm_model`, that OpenAI-compatible server writes the replies. With `search`,
+    replies look facts up in that folder or JSON Lines file, or at that SearXNG address. Nothing else uses the network.
     """
-    opened, llm = Run.open(run), Endpoint.parse(llm_url, llm_model)
+    llm = Endpoint.parse(llm_url, llm_model)
+    opened = open_run(run, model, needs_generator=llm is None)
     overrides = flatten({"decoding": decoding or {}, "crisis": crisis or {}, "check": check or {}})
     config = opened.reply_config(overrides | ({} if crisis_message is None else {"crisis.message": crisis_message}))
     opened.check_can_reply(llm is not None)

@@ -1,8 +1,11 @@
 """What is mended in a written reply before anyone sees it."""
 
 import re
+from dataclasses import replace
 
+from reg.attributes.passages import sentence_ends
 from reg.generation.draft import Draft
+from reg.generation.tasks import Completion
 from reg.safety.redaction import redact
 
 _TITLE = r"(?:(?:Mr|Mrs|Ms|Miss|Dr)\.? )?"
@@ -42,3 +45,10 @@ def check_reply(text: str, draft: Draft, may_leak: bool) -> str:
         for pattern, replacement in _WITHOUT_NAMES:
             text = pattern.sub(replacement, text)
     return text
+
+
+def whole_sentences(completion: Completion) -> Completion:
+    """Drop the unfinished last sentence of a reply that reached the length limit, unless it is the only one."""
+    if completion.finish_reason == "length" and (ends := sentence_ends(f"{completion.text} ")):
+        return replace(completion, text=completion.text[: ends[-1]])
+    return completion

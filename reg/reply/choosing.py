@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from reg.attributes.affect import AffectModel
 from reg.attributes.emotions import to_points
+from reg.attributes.scorer import LoadedScorer
 from reg.attributes.sentiment import NEUTRAL_BAND, sentiment_score
 from reg.attributes.tagger import LoadedTagger
 from reg.attributes.tagger_model import TaggerModel
@@ -87,11 +88,14 @@ def _recent(dialogue: Dialogue, *roles: str) -> list[str]:
 class Chooser:
     """Reranks the candidates of any writer. The two features that need the run's generator are left out for an LLM."""
 
-    def __init__(self, run: Run, weights: Rerank, encoder: Encoder, generator: LocalWriter | None) -> None:
+    def __init__(
+        self, run: Run, weights: Rerank, encoder: Encoder, generator: LocalWriter | None, scorer: LoadedScorer
+    ) -> None:
         self._run = run
         self._weights = weights
         self._encoder = encoder
         self._generator = generator
+        self._scorer = scorer
 
     def choose(self, draft: Draft, params: SamplingParams, candidates: list[Completion]) -> Completion:
         """Return the best of `candidates`, which come in the writer's order of preference.
@@ -123,6 +127,7 @@ class Chooser:
         user_polarity = (0, 0) if draft.requested & {"sentiment", "valence"} else draft.user_polarity
         features: dict[str, Callable[[], ArrayLike]] = {
             "order": lambda: -np.log1p(range(len(texts))),
+            "empathy": lambda: [row["empathy"] for row in self._scorer.score([draft.dialogue] * len(texts), texts)],
             "context": lambda: self._encoder.embed_texts(texts) @ self._encoder.embed([draft.dialogue])[0],
             "consensus": lambda: [agreement(text, neighbours) for text in texts],
             "length": lambda: [min(len(words_of(text)) / _AMPLE_WORDS, 1) for text in texts],

@@ -18,7 +18,7 @@ from reg.generation.writers.endpoint import Endpoint
 from reg.generation.writers.llm import LlmWriter
 from reg.generation.writers.local import LocalWriter
 from reg.reply.canned import DISCLOSURE, courtesy_reply
-from reg.reply.checking import check_reply
+from reg.reply.checking import check_reply, whole_sentences
 from reg.reply.choosing import Chooser
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
@@ -83,9 +83,10 @@ class ReplyPipeline:
         encoder = Encoder.load(run.layout.retriever, self._int8).to(self.device)
         neighbours = self.config.rerank.exemplars if self._writing.candidates > 1 else 0
         self.drafter = Drafter(self.run, self.config, encoder, index, neighbours)
-        self.chooser = Chooser(run, self.config.rerank, encoder, self.generator)
+        scorer = LoadedScorer()
+        self.chooser = Chooser(run, self.config.rerank, encoder, self.generator, scorer)
         threshold = self.config.check.harm
-        self._harm = HarmCheck(LoadedScorer(), threshold) if self.writer and threshold is not None else None
+        self._harm = HarmCheck(scorer, threshold) if self.writer and threshold is not None else None
         self._thread = ThreadPoolExecutor(1)
         self._waiting: deque[Turn] = deque()
         self._searched: deque[tuple[Turn, Future[Draft]]] = deque()
@@ -198,7 +199,8 @@ class ReplyPipeline:
 
     def _task(self, draft: Draft, output: Output) -> WritingTask:
         # From a passage, another opening would more likely bend the fact.
-        candidates = self._writing.candidates if output.params.rerank and not draft.sources else 1
+        for_levels = self.config.decoding.requested_candidates if self.generator and draft.requested_levels else 1
+        candidates = max(self._writing.candidates, for_levels) if output.params.rerank and not draft.sources else 1
         # The start of a phone number looks harmless, so a writer that may leak one is not streamed.
         is_streamed = bool(candidates == 1 and output.on_piece and not self._may_leak)
         is_watched = is_streamed or (candidates == 1 and output.params.stop)
@@ -227,7 +229,7 @@ class ReplyPipeline:
                 best = self.chooser.choose(task.draft, task.params, others)
                 may_send = is_safe(best)  # choosing may have dropped a sentence
             if may_send:
-                output.finish(best)
+                output.finish(best if self._llm or task.params.max_tokens else whole_sentences(best))
             else:
                 output.withhold(best, self.config.check.fallback)
         except Exception as error:

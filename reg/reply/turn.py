@@ -53,7 +53,7 @@ class Output:
     def finish(self, completion: Completion) -> None:
         text, stopped = before_stop(completion.text, self.params.stop)
         reason = "stop" if stopped else completion.finish_reason
-        self.finish_verbatim(replace(completion, text=text.rstrip(), finish_reason=reason))
+        self.finish_verbatim(replace(completion, text=max(text.rstrip(), self._sent, key=len), finish_reason=reason))
 
     def withhold(self, completion: Completion, fallback: str) -> None:
         """Finish with the fallback, in place of whatever part of the completion has not been sent."""

@@ -36,7 +36,12 @@ def _from_3(manifest: Stored) -> Stored:
     return manifest | {"config": config, "redaction": int(config["data"].get("redact", False))}
 
 
-_STEPS: dict[int, Callable[[Stored], Stored]] = {1: _from_1, 2: _from_2, 3: _from_3}
+def _from_4(manifest: Stored) -> Stored:
+    """Format 5 may name its generator's base model instead of holding it, and has more settings for the prompt."""
+    return manifest
+
+
+_STEPS: dict[int, Callable[[Stored], Stored]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4}
 
 
 def migrate_manifest(manifest: Stored) -> Stored:

@@ -55,6 +55,11 @@ class Run:
         return sum(self.layout.sizes(*self.shards).values())
 
     @property
+    def generator_bytes(self) -> int:
+        """The generator's size in int8, which is about its number of parameters."""
+        return sum(self.layout.sizes(self.layout.ctranslate2).values())
+
+    @property
     def config(self) -> TrainingConfig:
         return self.manifest.config
 

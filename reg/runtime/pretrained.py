@@ -10,8 +10,9 @@ from huggingface_hub import metadata_load
 from safetensors import SafetensorError
 from transformers.utils import cached_file
 
-from reg.config.training import Precision
+from reg.config.training import READY, Precision
 from reg.errors import InputError
+from reg.runtime.hub import READY_BASE, HubModel
 
 
 @contextmanager
@@ -56,8 +57,9 @@ def model_and_tokenizer(auto_class: Any, name: str, dtype: Any = torch.float32) 
 
 def licence_of(name: str) -> str:
     """Return the licence stated on the model's card."""
+    model = READY_BASE if name == READY else HubModel(name)
     try:
-        card: dict[str, Any] = metadata_load(cached_file(name, "README.md")) or {}
+        card: dict[str, Any] = metadata_load(cached_file(model.name, "README.md", revision=model.revision)) or {}
     except (OSError, TypeError, ValueError):
         card = {}
     return str(card.get("license", "not stated on its card"))

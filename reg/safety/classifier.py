@@ -14,6 +14,7 @@ from reg.attributes.network import CpuNetwork, Network, windows
 from reg.runtime.storage import Location
 
 BUNDLED = Path(__file__).with_name("bundled")
+TERMS = "Non-commercial, with credit: it learnt from EPITOME and EmpatheticDialogues, among others"
 RISKS = ("self_harm", "medical", "abuse", "harm_to_others")
 INTENTS = ("moves_on", "continues", "urgent", "talk", "declines", "retracts")
 """What a message does, if it follows a crisis reply."""

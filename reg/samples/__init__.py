@@ -4,7 +4,9 @@ from pathlib import Path
 
 CONVERSATIONS = Path(__file__).with_name("conversations.jsonl")
 GROUNDED = Path(__file__).with_name("grounded.jsonl")
-BUNDLED = {"reg:sample": CONVERSATIONS}
+EXEMPLARS = Path(__file__).with_name("exemplars.parquet")
+ADAPTER = Path(__file__).with_name("adapter")
+BUNDLED = {"reg:sample": CONVERSATIONS, "reg:exemplars": EXEMPLARS}
 TERMS = "REG's bundled sample, model-written"
 PROMPTS = (
     "It rained all afternoon, and my daughter and I had the best time jumping in puddles!",

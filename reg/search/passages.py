@@ -17,6 +17,10 @@ class Passage(NamedTuple):
     url: str | None
     passage: str
 
+    @property
+    def titled(self) -> str:
+        return f"{self.title}: {self.passage}" if self.title else self.passage
+
 
 class Unavailable(Exception):
     """A search failed. The message is for the operator, and never includes the query."""

@@ -1,21 +1,25 @@
 """The fast decoding engine, built on CTranslate2. `torch_engine.py` covers the features that it lacks."""
 
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import ctranslate2
 import torch
+from ctranslate2.converters import TransformersConverter
 
 from reg.config.replying import Decoding
 from reg.generation.engines.base import StepCallback, Tokens
+from reg.generation.generator import Generator
 from reg.generation.prompt import ChatPrompts, PromptBuilder
 from reg.runtime.storage import Location
 
 Options = dict[str, Any]
 _BATCH = 32
 _PARALLEL_BATCHES = 4
+_CHAT_BATCH = 4
+"""Up to this many, a chat model's step on a CPU takes hardly longer than for one: it waits for its weights."""
+_SLACK_TOKENS = 24
 _SCORED_TOKENS = 1024
 """The tokens in a chat model's scoring batch. It is small because prompt tokens get vocabulary-sized logits too."""
 
@@ -23,8 +27,28 @@ _SCORED_TOKENS = 1024
 def convert(generator: Location, out: Location, quantization: str = "int8") -> None:
     """Write a stored generator in CTranslate2's format."""
     with generator.downloaded() as path, tempfile.TemporaryDirectory() as scratch:
-        converter = ctranslate2.converters.TransformersConverter(str(path))
+        converter = _Converter(str(path))
         Location.of(converter.convert(f"{scratch}/model", quantization=quantization)).copy_to(out)
+
+
+class _Converter(TransformersConverter):
+    def load_model(self, model_class: Any, path: str, **options: Any) -> Any:
+        return Generator.load(Location.of(path), "auto").model
+
+
+def of_like_length(lengths: Sequence[int], slack: int) -> list[list[int]]:
+    """Group the indices of chat prompts into batches, in which each is at most `slack` longer than the one before.
+
+    The single prefill pass stops at the end of the shortest, and the others' remaining tokens each take a step. That
+    costs less than a batch of their own as long as they are fewer than a reply's.
+    """
+    batches: list[list[int]] = []
+    for number in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batches and len(batches[-1]) < _CHAT_BATCH and lengths[number] - lengths[batches[-1][-1]] <= slack:
+            batches[-1].append(number)
+        else:
+            batches.append([number])
+    return batches
 
 
 class CTranslate2Engine:
@@ -86,12 +110,12 @@ class CTranslate2Engine:
             "suppress_sequences": [[token] for token in self._token_strings([[*self._banned_tokens, *avoid]])[0]],
             **(sampling if decoding.temperature else {}),
         }
-        # Batch a chat model's prompts by length, since the single prefill pass stops at the end of the shortest.
-        batches = defaultdict(list)
-        for number, source in enumerate(sources):
-            batches[self._is_chat and len(source)].append(number)
+        batches = [list(range(len(sources)))] if sources else []
+        if self._is_chat:
+            slack = 0 if options.get("return_alternatives") else _SLACK_TOKENS
+            batches = of_like_length(list(map(len, sources)), slack)
         replies: dict[int, list[Tokens]] = {}
-        for numbers in batches.values():
+        for numbers in batches:
             decoded = self._decode(
                 self._token_strings([sources[n] for n in numbers]), numbers, decoding, watch, options
             )

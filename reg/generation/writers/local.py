@@ -32,6 +32,7 @@ _RERANKED_TOGETHER = 4
 
 Such a batch cannot be stopped early, so this limits how long it delays others or runs on after its callers have left.
 """
+_LARGE_BYTES = 2**28
 _AFTER_CRISIS = "I'm so sorry."
 """Replaces an earlier crisis reply in the prompt. The full text would fill the context and be echoed back garbled."""
 _QUERY_DECODING = Decoding(min_tokens=1, max_tokens=24)
@@ -67,8 +68,9 @@ class LocalWriter:
 
     @cached_property
     def _torch(self) -> TorchEngine:
-        is_large = isinstance(self.prompts, ChatPrompts) and self._device == "cuda"
-        dtype = torch.bfloat16 if is_large and uses_bf16(torch.device("cuda"), "auto") else torch.float32
+        # In fp32 the ready-made run's model would take 7 GB.
+        is_large = isinstance(self.prompts, ChatPrompts) and self._run.generator_bytes > _LARGE_BYTES
+        dtype = torch.bfloat16 if is_large and uses_bf16(torch.device(self._device), "auto") else torch.float32
         return TorchEngine(Generator.load(self._run.layout.generator, dtype).to(self._device), self.prompts)
 
     @cached_property
@@ -82,9 +84,9 @@ class LocalWriter:
 
     def source(self, draft: Draft) -> Tokens:
         """Build the prompt's tokens for a draft."""
-        passages = [source.passage for source in draft.sources]
+        has_titles = self._run.config.prompt.passage_titles
+        passages = [source.titled if has_titles else source.passage for source in draft.sources]
         exemplars = [] if passages else draft.exemplars[: self._run.config.prompt.exemplars]
-        exemplar_replies = [exemplar["reply"] for exemplar in exemplars]
         levels = to_codes([draft.attributes])[0]
         requested = [name in draft.requested for name in ATTRIBUTES]
         emotion = [(value, name in draft.requested) for name, value in draft.emotion.items()]
@@ -93,7 +95,7 @@ class LocalWriter:
             for message in draft.dialogue[-self._run.config.prompt.context_tokens :]
         ]
         return self.prompts.source(
-            dialogue, levels, requested, exemplar_replies, emotion if self._config.affect.conditioning else (), passages
+            dialogue, levels, requested, exemplars, emotion if self._config.affect.conditioning else (), passages
         )
 
     def queries(self, dialogues: Sequence[Dialogue]) -> list[str]:

@@ -6,13 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from reg.attributes.levels import ATTRIBUTES
 from reg.retrieval.index import Hit, Shard, merge
 from reg.runtime.executor import Actors
-from reg.runtime.storage import Location
 from reg.safety.pseudonyms import PREFIX, stored_id
-
-_COLUMNS = ("conversation_id", "turn", "reply", *ATTRIBUTES)
 
 
 @dataclass(frozen=True)
@@ -22,10 +18,6 @@ class Candidate:
     score: float
     exemplar: dict[str, Any]
     key: np.ndarray
-
-
-def load_shard(folder: Location) -> Shard:
-    return Shard.load(folder, _COLUMNS)
 
 
 class Candidates:

@@ -106,13 +106,13 @@ class RetrievalExamples:
 
     def examples(self, retrieved: Retrieved) -> list[Example]:
         shown = [
-            [candidate.exemplar["reply"] for candidate in candidates[: self.config.prompt.exemplars]]
+            [candidate.exemplar for candidate in candidates[: self.config.prompt.exemplars]]
             for candidates in retrieved.candidates
         ]
         return [self.example(pair, retrieved.plan, row, shown[row]) for row, pair in enumerate(retrieved.pairs)]
 
     def example(
-        self, pair: Pair, plan: Plan, row: int, exemplars: Sequence[str], passages: Sequence[str] = ()
+        self, pair: Pair, plan: Plan, row: int, exemplars: Sequence[Pair], passages: Sequence[str] = ()
     ) -> Example:
         emotion = plan.emotion_of(row) if self.config.affect.conditioning else ()
         source = self.prompts.source(

@@ -10,6 +10,7 @@ from reg.attributes.tagger_model import TaggerModel
 from reg.config.schema import Config
 from reg.config.training import Stage
 from reg.errors import InputError, JobError
+from reg.retrieval.index import Shard
 from reg.run.layout import Layout
 from reg.runtime.executor import Actors, Executor
 from reg.runtime.lease import Lease
@@ -19,7 +20,6 @@ from reg.runtime.progress import say
 from reg.runtime.storage import Location
 from reg.tagging.parts import AddColumns, tag_parts
 from reg.training.data.batches import Builder, Round
-from reg.training.data.candidates import load_shard
 from reg.training.data.dataset import Dataset
 from reg.training.data.stream import BalancedStream, Stream
 from reg.training.launch import Task, allocator
@@ -105,7 +105,7 @@ class Stages:
         """Build and store a round's batches, with the snapshot's index shards loaded as actors for retrieval."""
         if not batches.is_written:
             self.allocate()
-            loaders = [partial(load_shard, folder) for folder in Layout(snapshot).index.children()]
+            loaders = [partial(Shard.load, folder) for folder in Layout(snapshot).index.children()]
             with self.executor.actors(loaders) as shards:
                 self.write(label, stage, batches, partial(examples, shards), snapshot / "pairs", offset)
 

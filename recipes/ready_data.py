@@ -1,0 +1,55 @@
+"""Reads the model-written conversations in `ready/`, whose format `README.md` describes."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from reg.attributes.levels import EMPATHY, LEVELS
+from reg.attributes.sentiment import sentiment_level, sentiment_score
+from reg.corpus.pairs import Pair
+
+FOLDER = Path(__file__).with_name("ready") / "train"
+_LINE = re.compile(r"([UCSX]|A [012]{3}): (.+)")
+
+
+@dataclass
+class Conversation:
+    subject: str
+    """The name of its file."""
+    pairs: list[Pair] = field(default_factory=list)
+    """The replies to learn from, each with its context and levels."""
+    passages: list[str] = field(default_factory=list)
+    exemplars: list[Pair] = field(default_factory=list)
+
+
+def read_conversations() -> list[Conversation]:
+    blocks = (
+        (file.stem, number, block)
+        for file in sorted(FOLDER.glob("*.txt"))
+        for number, block in enumerate(re.split(r"^# ", file.read_text(), flags=re.MULTILINE)[1:])
+    )
+    return [_conversation(*block) for block in blocks]
+
+
+def _conversation(subject: str, number: int, block: str) -> Conversation:
+    emotion, *lines = filter(None, map(str.strip, block.splitlines()))
+    conversation = Conversation(subject)
+    messages: list[dict[str, str]] = []
+    for line in lines:
+        if not (match := _LINE.fullmatch(line)):
+            raise ValueError(f"{subject}, conversation {number}: cannot read {line!r}")
+        kind, text = match.groups()
+        if kind == "S":
+            conversation.passages.append(text.replace(" | ", ": ", 1))
+        elif kind == "X":
+            message, reply = text.split(" => ")
+            conversation.exemplars.append({"context": [{"role": "user", "content": message}], "reply": reply})
+        else:
+            if kind.startswith("A"):
+                levels = {name: LEVELS[int(digit)] for name, digit in zip(EMPATHY, kind[2:], strict=True)}
+                identity = {"conversation_id": f"{subject}-{number}", "turn": len(messages) + 1}
+                levels["sentiment"] = sentiment_level(sentiment_score(text))
+                texts = {"context": list(messages), "reply": text, "emotion": emotion}
+                conversation.pairs.append(identity | texts | levels)
+            messages.append({"role": "user" if kind == "U" else "assistant", "content": text})
+    return conversation

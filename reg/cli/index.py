@@ -1,0 +1,57 @@
+"""The commands of `reg index`."""
+
+from argparse import Namespace
+
+from reg.config.reading import Options
+from reg.config.training import READY
+from reg.corpus.rows import NOT_UTF8
+from reg.errors import InputError
+from reg.ready.cache import open_run
+from reg.run.run import Run
+from reg.runtime.progress import printable
+from reg.runtime.storage import Location
+
+
+def add(args: Namespace) -> None:
+    from reg.retrieval import editing
+
+    counts = editing.add(_editable(args.run), args.inputs, Options.parse(args.columns, args.roles))
+    print(
+        f"Added {counts['added']:,} conversations, replaced {counts['replaced']:,}, and left out "
+        f"{counts['left out']:,} that were removed earlier. The index is at version {counts['version']}."
+    )
+
+
+def remove(args: Namespace) -> None:
+    from reg.retrieval import editing
+
+    names = dict.fromkeys([*args.inputs, *(_read_ids(args.ids) if args.ids else ())])
+    if not names:
+        raise InputError("no conversation to remove; give ids, or --ids with a file that has one on each line")
+    removal = editing.remove(_editable(args.run), names)
+    found = sum(map(bool, removal.matches.values()))
+    print(f"Removed {found:,} of {len(names):,} conversations. The index is at version {removal.version}.")
+    for name, matches in removal.matches.items():
+        if not matches:
+            print(f"Not found: {printable(name, 1000)}")
+        elif matches != {name}:
+            print(f"{printable(name, 1000)} was stored as {printable(', '.join(sorted(matches)), 1000)}")
+    for name in sorted(removal.copies):
+        print(f"Also removed {printable(name, 1000)}, which repeats a removed conversation")
+
+
+def _editable(where: str) -> Run:
+    run = open_run(where)
+    if where == READY:
+        raise InputError(f"{READY}: an upgrade would replace it; copy {run.folder} to a folder of yours, and name that")
+    return run
+
+
+def _read_ids(name: str) -> list[str]:
+    if (file := Location.of(name)).size() is None:
+        raise InputError(f"--ids {name}: no such file; check the path")
+    try:
+        lines = file.read_bytes().decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise InputError(f"--ids {name}: {NOT_UTF8}") from None
+    return [line.strip().strip('"') for line in lines if line.strip()]

@@ -1,0 +1,1 @@
+"""The ready-made run, which replies with no training."""
