@@ -22,7 +22,7 @@ from reg.attributes.tagger import LoadedTagger
 from reg.attributes.tagger_model import BUNDLED, TaggerModel
 from reg.config.reading import Options
 from reg.config.training import Tagger
-from reg.corpus import epitome
+from reg.corpus.sources import epitome
 from reg.runtime.memory import WORKER_ENVIRONMENT
 from reg.runtime.storage import Location
 from reg.training.data.labels import macro_f1, read_labels

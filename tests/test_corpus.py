@@ -16,8 +16,9 @@ import reg
 from reg.attributes.tagger import LoadedTagger, with_tags
 from reg.attributes.tagger_model import TaggerModel
 from reg.config.reading import Options
-from reg.corpus import empathetic, tagged
+from reg.corpus import tagged
 from reg.corpus.reader import read_whole
+from reg.corpus.sources import empathetic
 from reg.runtime.storage import Location
 
 HEADER = "conv_id,utterance_idx,context,prompt,speaker_idx,utterance,selfeval,tags"
@@ -147,10 +148,9 @@ def test_csv_output_holds_no_formula(tmp_path, tagger):
         ('{"messages": [{"role": "clerk", "content": "x"}]}', "line 1: unknown role 'clerk'"),
         ('{"messages": [{"role": "user", "said": "x"}]}', "line 1: a message has no role or no content"),
         (chat("a", "b", id=1) * 2, "line 2: id '1' is on line 1 too"),
-        (chat("a", "\ud83d"), "line 1"),
         ('{"messages": ' + "[" * 5000, "1: nested deeper than the limit of 200"),
         (chat(*["x"] * 2001), "limit is 2,000"),
-        (chat("a", "b").encode() + b"caf\xe9", "line 2: not UTF-8"),
+        (chat("a", "b").replace('"b"', '"’"').encode() + b"caf\xe9", "line 2: not UTF-8"),
     ],
     ids=lambda value: str(value)[-24:],
 )

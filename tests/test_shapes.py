@@ -83,6 +83,8 @@ FILES = {
     "titled.csv": lambda rows: as_csv(rows, ";", "\ufeffsep=;\r\nExport, March\r\n;;\r\n"),
     "twice.csv": lambda rows: as_csv(rows[:1]) + as_csv(rows[1:]),
     "a.tsv.gz": lambda rows: gzip.compress(as_csv(rows, "\t")),
+    "utf-16.txt": lambda rows: as_csv(rows, "\t").decode().encode("utf-16"),
+    "powershell.json": lambda rows: json.dumps(rows, ensure_ascii=False).encode("utf-16"),
     "a.parquet": as_parquet,
     "a.xlsx": as_xlsx,
 }
@@ -223,7 +225,13 @@ def test_quotes_are_plain_characters_in_an_unquoted_tsv(tmp_path):
         ("context,reply\n['a' 'b' 'c'],d", "no JSON list"),
         ("context,reply\na,b, c", "line 2: 3 fields"),
         ("context,reply\na,", "line 2: reply has no text"),
-        ("context,reply\na,b".encode("utf-16"), "line 1: not UTF-8"),
+        ("context,reply\nit’s,b\n".encode() + b"caf\xe9,c", "line 3: not UTF-8"),
+        ("context,reply\na,b".encode("utf-16")[:-1], "middle of a character"),
+        ("chat,role,text\n1.23457E+17,user,a", "line 2: the id .* was rounded"),
+        ("chat,role,text\n1,user,#NAME?", "line 2: #NAME"),
+        (json.dumps({"context": dialogue("a", "b"), "reply": "c"}), "must end with a message from the user"),
+        (json.dumps(dict.fromkeys(map(str, range(200_000)), "x")), "200,000 columns"),
+        ("context,reply" + ",x" * 200_000 + "\na,b", "200,002 columns"),
         ('[{"context": "a", "reply": "b"}, {"context": ', "item 2: Invalid JSON"),
         ('[{"context": "a", "reply": "b"},', "ends inside its array"),
         ("[" * 100_000, "limit of 200"),
@@ -248,7 +256,8 @@ def read_skipping(file):
 
 
 def test_a_bad_row_costs_no_other(tmp_path):
-    text = b'context,reply\na,"open\nb,fine\nc,caf\xe9\nd,"two\nlines"\ne,f,g\ni,"Hi\nsay "x"\nThanks, Me"\nh,last'
+    text = b'context,reply\na,"open\nb\xe2\x80\x99s,fine\nc,caf\xe9\nd,"two\nlines"\n'
+    text += b'e,f,g\ni,"Hi\nsay "x"\nThanks, Me"\nh,last'
     table, rejects, tally = read_skipping(saved(tmp_path, text))
     assert table["reply"].to_pylist() == ["fine", "two\nlines", "last"]
     assert [(row["row"], row["content"]) for row in rejects[:3]] == [

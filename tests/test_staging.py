@@ -12,7 +12,8 @@ import reg
 from reg.attributes.levels import ATTRIBUTES
 from reg.config.reading import Options
 from reg.config.training import Data
-from reg.corpus import sources, staging
+from reg.corpus import staging
+from reg.corpus.inputs import find_files
 from reg.corpus.reader import read_whole
 from reg.runtime.local import LocalExecutor
 from reg.runtime.parts import part
@@ -35,7 +36,7 @@ def test_groups_give_what_one_reader_gives(tmp_path_factory, files):
     for number, rows in enumerate(files):
         lines = [chat("Hi", f"Hello {number}", id=name, **more) for name, more in rows.items()]
         saved(folder, "".join(lines).replace("Team", ("Team", "team")[number % 2]), f"in/{number}.jsonl")
-    found = sources.find([folder / "in"], Counter())
+    found = find_files([folder / "in"], Counter())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(staging, "GROUP_BYTES", 1)
         read = staging.stage(found, Options(), Location.of(folder), lambda c: next(c.batches(9)), LocalExecutor())
@@ -51,7 +52,7 @@ def test_a_tables_parts_are_read_apart_unless_they_share_a_conversation(tmp_path
     for number, own in enumerate((ids[:2], ids[2:])):
         rows = pa.table({"conversation_id": list(own), "context": ["Hi"] * 2, "reply": ["Hello"] * 2})
         part(Location.of(tmp_path / "in"), number).write_table(rows)
-    found = sources.find([tmp_path / "in"], Counter())
+    found = find_files([tmp_path / "in"], Counter())
     read = staging.stage(found, Options(), Location.of(tmp_path), lambda c: next(c.batches(9)), LocalExecutor())
     assert len(read.results) == groups
     assert pa.concat_tables(read.results) == reg.read(tmp_path / "in")

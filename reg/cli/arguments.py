@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from reg.config.emotions import NAMED
-from reg.config.reading import FIELDS, is_field, is_side
+from reg.config.reading import FIELDS, SAME_ID, is_field, is_side
 
 
 class _Parser(argparse.ArgumentParser):
@@ -76,6 +76,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = command("demo", "run the whole pipeline on the bundled sample")
     demo.add_argument("--out", default="runs/demo", metavar="RUN", help="the run's folder (default: runs/demo)")
+
+    preview = command("preview", "show how a corpus will be read")
+    preview.add_argument("inputs", nargs="+", metavar="INPUT", help=inputs_help)
 
     tag = command("tag", "tag each reply of a corpus with the four attributes")
     score = command("score", "score each reply of a corpus for empathy, and tag it")
@@ -175,7 +178,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
     for subparser in (demo, train, tune, ablate):
         subparser.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as workers=2")
-    for subparser in (tag, score, train, tune, generate, evaluate, ablate, add):
+    for subparser in (preview, tag, score, train, tune, generate, evaluate, ablate, add):
         subparser.add_argument(
             "--columns",
             action="append",
@@ -185,6 +188,7 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.add_argument(
             "--roles", action="append", metavar="ROLE=SIDE,…", help="make a role user or assistant, or skip it"
         )
+        subparser.add_argument("--same-id", choices=SAME_ID, help="whether one id in several files is one conversation")
     for subparser in (tag, score, train, ablate):
         subparser.add_argument(
             "--tagger", metavar="NAME", help="fast (the default), accurate, ngrams, or a trained one's folder"

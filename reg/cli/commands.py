@@ -183,7 +183,7 @@ def serve(args: Namespace) -> None:
 
 
 def _tagging_job(args: Namespace) -> "TaggingJob":
-    options = Options.parse(args.columns, args.roles)
+    options = Options.parse(args.columns, args.roles, args.same_id)
     from reg.tagging.job import TaggingJob
 
     return TaggingJob(
@@ -224,14 +224,15 @@ def _report_path(args: Namespace) -> str:
 
 
 def _column_and_role_overrides(args: Namespace) -> list[str]:
-    """Return `--columns` and `--roles` as KEY=VALUE overrides of the config."""
+    """Return `--columns`, `--roles` and `--same-id` as KEY=VALUE overrides of the config."""
     mappings = {key: assignments(vars(args)[key], f"--{key} a=b") for key in ("columns", "roles")}
-    return [f"data.{key}.{name}={value}" for key, mapping in mappings.items() for name, value in mapping.items()]
+    overrides = [f"data.{key}.{name}={value}" for key, mapping in mappings.items() for name, value in mapping.items()]
+    return overrides + [f"data.same_id={args.same_id}"] * bool(args.same_id)
 
 
 def _read_pairs(args: Namespace, options: Options | None = None) -> list[Pair]:
     """Return the input's pairs, up to `--limit`."""
-    with open_corpus([args.input], options or Options.parse(args.columns, args.roles)) as corpus:
+    with open_corpus([args.input], options or Options.parse(args.columns, args.roles, args.same_id)) as corpus:
         pairs: list[Pair] = []
         for batch in corpus.batches(4096):
             pairs += batch.slice(0, args.limit and args.limit - len(pairs)).to_pylist()

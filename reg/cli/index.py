@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from reg.config.reading import Options
 from reg.config.training import READY
-from reg.corpus.rows import NOT_UTF8
+from reg.corpus.formats.text import encoding_of
 from reg.errors import InputError
 from reg.ready.cache import open_run
 from reg.run.run import Run
@@ -15,7 +15,7 @@ from reg.runtime.storage import Location
 def add(args: Namespace) -> None:
     from reg.retrieval import editing
 
-    counts = editing.add(_editable(args.run), args.inputs, Options.parse(args.columns, args.roles))
+    counts = editing.add(_editable(args.run), args.inputs, Options.parse(args.columns, args.roles, args.same_id))
     print(
         f"Added {counts['added']:,} conversations, replaced {counts['replaced']:,}, and left out "
         f"{counts['left out']:,} that were removed earlier. The index is at version {counts['version']}."
@@ -50,8 +50,6 @@ def _editable(where: str) -> Run:
 def _read_ids(name: str) -> list[str]:
     if (file := Location.of(name)).size() is None:
         raise InputError(f"--ids {name}: no such file; check the path")
-    try:
-        lines = file.read_bytes().decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(f"--ids {name}: {NOT_UTF8}") from None
+    content = file.read_bytes()
+    lines = content.decode(encoding_of(content), "replace").splitlines()
     return [line.strip().strip('"') for line in lines if line.strip()]

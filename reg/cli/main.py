@@ -8,7 +8,7 @@ from importlib import import_module
 from reg.cli.arguments import build_parser, join_assignments
 from reg.errors import InputError, JobError
 
-_MODULES = {"compare": "rating", "rate": "rating", "index": "index"}
+_MODULES = {"compare": "rating", "rate": "rating", "index": "index", "preview": "preview"}
 """The module of each command that is not in `commands`."""
 
 
@@ -16,7 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Parse the arguments, run the command and return its exit code."""
     parser = build_parser()
     # Once argparse has matched a list of positionals, it rejects any more after an option, so those are added here.
-    args, rest = parser.parse_known_args(join_assignments(sys.argv[1:] if argv is None else argv))
+    words = join_assignments(sys.argv[1:] if argv is None else argv)
+    args, rest = parser.parse_known_args(words)
     if options := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {options[0]}")
     (args.inputs if "inputs" in args else args.overrides).extend(rest)
@@ -38,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         getattr(module, args.change if args.command == "index" else args.command)(args)
     except (InputError, JobError, OSError) as error:
         print(f"reg: {printable(str(error), 2000)}", file=sys.stderr)
+        if "--columns" in str(error) or "--roles" in str(error):
+            from reg.cli.preview import working_command
+
+            if command := working_command(words, error):
+                print(f"This reads it, by a guess that `reg preview` lets you check:\n  {command}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         resumable = args.command in ("demo", "tag", "score", "train", "tune", "ablate")

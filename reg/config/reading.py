@@ -10,6 +10,7 @@ from unicodedata import normalize
 from reg.errors import InputError, unknown
 
 FIELDS = ("conversation", "speaker", "text", "order", "context", "reply", "messages", "emotion")
+SAME_ID = ("join", "apart")
 _SYNONYMS = {"conversationid": "conversation", "id": "conversation", "role": "speaker", "content": "text"}
 _SIDES = ("user", "assistant", "skip")
 _USUAL_ROLES = {
@@ -18,7 +19,7 @@ _USUAL_ROLES = {
     "therapist helper operator bing bard",
     "system": "",
     "developer": "",
-    "tool": "observation functionresponse ipython",
+    "tool": "observation functionresponse ipython action",
     "function": "functioncall",
 }
 USUAL_ROLES = {name: role for role, names in _USUAL_ROLES.items() for name in (role, *names.split())}
@@ -48,9 +49,13 @@ class Options:
     """Maps each field to its column's name. An empty name means that no column holds the field."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """Maps each normalised role name to its side."""
+    same_id: str | None = None
+    """Whether rows with one id in several files are one conversation ("join") or not ("apart"). If unset, they tell."""
 
     @classmethod
-    def parse(cls, columns: Assignments = None, roles: Assignments = None) -> Self:
+    def parse(cls, columns: Assignments = None, roles: Assignments = None, same_id: str | None = None) -> Self:
+        if same_id not in (None, *SAME_ID):
+            raise unknown("same_id", same_id, SAME_ID)
         fields = {}
         sides = {}
         for typed, column in assignments(columns, "--columns text=body").items():
@@ -61,7 +66,7 @@ class Options:
             if not is_side(typed):
                 raise unknown(f"side for the role {role}:", typed, _SIDES)
             sides[folded(role)] = USUAL_ROLES.get(folded(typed), "skip")
-        return cls(fields, sides)
+        return cls(fields, sides, same_id)
 
 
 def assignments(given: Assignments, example: str) -> dict[str, str]:

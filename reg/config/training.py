@@ -37,6 +37,8 @@ class Data(Section):
     """Which column holds each field, where the names are unusual: `data.columns.text=body`."""
     roles: Names = {}
     """Which side each role is on (user, assistant or skip): `data.roles.bot=skip`."""
+    same_id: Literal["join", "apart"] | None = None
+    """Whether rows with one id in several files are one conversation. It is needed only where the files do not tell."""
     tagger: str | None = None
     """The tagger: fast, accurate, ngrams or a folder. If unset, tagged input keeps its tags and the rest uses fast."""
 
@@ -49,7 +51,7 @@ class Data(Section):
 
     @property
     def options(self) -> Options:
-        return Options.parse(self.columns, self.roles)
+        return Options.parse(self.columns, self.roles, self.same_id)
 
 
 class Prompt(Section):

@@ -15,10 +15,11 @@ _AUTHOR = re.compile(
 _TIME = re.compile(r"\d:\d\d")
 
 
-def author_starts(messages: Sequence[Fields], more_columns: Collection[str] = ()) -> list[int]:
+def author_starts(messages: Sequence[Fields], speakers: Sequence[str], more_columns: Collection[str] = ()) -> list[int]:
     """Return the index of each message whose author differs from the last named one, and 0.
 
-    A message's author is in its columns that have a usual name for one, and in `more_columns` unless they hold times.
+    A message's author is its speaker, and in its columns that have a usual name for one, and in
+    `more_columns` unless they hold times.
     """
     starts = [0]
     author: Fields = {}
@@ -30,6 +31,7 @@ def author_starts(messages: Sequence[Fields], more_columns: Collection[str] = ()
             and not is_blank(value)
             and value == value
         }
+        named[""] = speakers[number]
         if any(author.get(column, value) != value for column, value in named.items()):
             starts.append(number)
             author = {}

@@ -8,10 +8,11 @@ import pyarrow as pa
 from pydantic_core import to_json
 
 from reg.config.reading import folded
-from reg.corpus.rows import BadRow, Fields
+from reg.corpus.rows import MAX_COLUMNS, BadRow, Fields
 from reg.errors import InputError
 
-MAX_COLUMNS = 1000
+MESSAGE_IDS = "message_ids"
+_ID_NAMES = ("messageid", "msgid", "commentid", "utteranceid", "partid", "id")
 _TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), datetime: pa.timestamp("us"), date: pa.date32()}
 
 
@@ -21,13 +22,16 @@ class ExtraColumns:
     def __init__(self, reserved: Iterable[str]) -> None:
         self._reserved = set(map(folded, reserved))
         self._seen: dict[str, set[Any]] = {}
+        self.has_message_ids = False
+        """Whether messages have ids of their own, which each pair then lists."""
         self._spellings: dict[str, str] = {}
         self._names: dict[str, tuple[str, bool]] = {}
 
-    def note(self, fields: Fields, declared: Mapping[str, pa.DataType]) -> None:
+    def note(self, fields: Fields, declared: Mapping[str, pa.DataType], of_message: bool = False) -> None:
         """Record the names and types of a row's fields. `declared` has the types that the file states, if any."""
         for name, value in fields.items():
             key = self._key(name, fields)
+            self.has_message_ids |= of_message and folded(name) in _ID_NAMES
             if (kinds := self._seen.get(key)) is None:
                 if len(self._seen) == MAX_COLUMNS:
                     raise BadRow(f"brings the columns beyond the limit of {MAX_COLUMNS:,}; nest or remove some")
@@ -40,6 +44,7 @@ class ExtraColumns:
 
     def merge(self, later: Self) -> None:
         """Add the columns recorded for files that come later in the input."""
+        self.has_message_ids |= later.has_message_ids
         for name, kinds in later._seen.items():
             self._seen.setdefault(self._key(name, later._seen), set()).update(kinds)
             self._spellings.setdefault(name.casefold(), name)
@@ -48,8 +53,8 @@ class ExtraColumns:
 
     def settle(self) -> list[pa.Field]:
         """Fix and return the output columns. A column with mixed types or nested JSON becomes text."""
-        taken = set(self._reserved)
-        fields = []
+        fields = [pa.field(MESSAGE_IDS, pa.list_(pa.string()))] * self.has_message_ids
+        taken = self._reserved | {folded(field.name) for field in fields}
         for name, kinds in self._seen.items():
             types = {_TYPES.get(kind, kind) if isinstance(kind, type) else kind for kind in kinds}
             if kinds == {int, float}:
@@ -78,6 +83,15 @@ class ExtraColumns:
         """Return the first spelling seen of a name: `Team` and `team` are one column, unless a row has both."""
         first = self._spellings.get(name.casefold(), name)
         return name if first in fields else first
+
+
+def message_id(*sets_of_fields: Fields) -> str:
+    """Return a message's own id, from the first of these that has one."""
+    for fields in sets_of_fields:
+        ids = {folded(name): value for name, value in fields.items() if folded(name) in _ID_NAMES and value is not None}
+        if ids:
+            return as_text(ids[min(ids, key=_ID_NAMES.index)])
+    return ""
 
 
 def as_text(value: Any) -> str:

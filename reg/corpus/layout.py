@@ -4,31 +4,35 @@ import shlex
 import textwrap
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from reg.config.reading import folded
-from reg.corpus import empathetic, tagged
+from reg.corpus import tagged
 from reg.corpus.pairs import PAIR
 from reg.corpus.rows import BadRow
-
-Shape = Literal["conversation", "message", "pair"]
+from reg.corpus.said import Shape
 
 # For each field, tiers of usual names. The first tier that has a column decides, and two in one tier are ambiguous.
 _USUAL = {
     "conversation": (
         "conversationid",
-        "conversation convid dialogueid dialogid chatid threadid ticketid sessionid caseid ticketnumber",
+        "conversation convid dialogueid dialogid chatid threadid ticketid sessionid caseid ticketnumber convoid"
+        " transcriptid",
         "conv dialogue dialog chat thread ticket session case",
         "id",
     ),
     "speaker": (
         "role",
         "authorrole senderrole speakerrole authortype sendertype speakertype usertype",
-        "speaker from sender author who participant side",
+        "speaker from sender author who participant side interlocutor",
     ),
-    "text": ("text content message utterance body msg messagetext messagebody messagecontent", "value comment"),
+    "text": (
+        "text content message utterance body msg messagetext messagebody messagecontent utterancetext",
+        "value comment",
+    ),
     "order": (
-        "turn turnid turnindex turnnumber messageindex messagenumber utteranceidx sequence seq",
+        "turn turnid turnindex turnidx turnnumber turnno turnnum messageindex messagenumber messageno msgindex"
+        " utteranceidx utteranceindex utterancenumber utteranceid sequence sequencenumber seq",
         "sentat senttime messagetime",
         "createdat",
         "timestamp ts",
@@ -42,10 +46,14 @@ _USUAL = {
         "user customer human seeker message text",
     ),
     "reply": (
-        "reply response answer output completion responsepost agentreply agentresponse assistantresponse botresponse",
+        "reply response answer output completion responsepost agentreply agentresponse assistantresponse botresponse"
+        " chosen",
         "assistant agent supporter bot",
     ),
-    "messages": ("messages", "conversations conversation dialog dialogue turns chat transcript utterances comments"),
+    "messages": (
+        "messages",
+        "conversations conversation dialog dialogue turns chat transcript utterances comments original",
+    ),
     "emotion": ("emotion", "emotiontype"),
 }
 USUAL = {name: [set(tier.split()) for tier in tiers] for name, tiers in _USUAL.items()}
@@ -72,11 +80,14 @@ class Layout:
     """The name of the column that holds each field."""
     carried: tuple[str, ...]
     """The user's extra columns, which are copied to the output."""
-    empathetic: bool = False
 
     def __str__(self) -> str:
         shown = (f"{name}={column}" for name, column in self.columns.items() if name not in tagged.TAGS.names)
         return f"a row per {self.shape}: {', '.join(shown)}"
+
+
+def is_turn_id(column: str) -> bool:
+    return folded(column) in ("turnid", "utteranceid")
 
 
 class Columns:
@@ -94,19 +105,16 @@ class Columns:
 
     def is_header(self) -> bool:
         """Return whether the names fit any known shape."""
-        return empathetic.is_header(self._names) or bool(self._fitting_shapes(self._names))
+        return bool(self._fitting_shapes(self._names))
 
-    def layout(self, lists: Collection[str]) -> Layout:
-        """Return the layout of a row. `lists` are the columns that hold lists of messages."""
+    def layout(self, lists: Collection[str], opaque: Collection[str] = ()) -> Layout:
+        """Return the layout of a row. `lists` are the columns that hold lists of messages, and `opaque` no numbers."""
         if (reg_columns := self._reg_pair_columns(lists)) and not self._chosen.keys() & {
             "messages",
             "context",
             "reply",
         }:
             return Layout("pair", reg_columns, self._unused_columns(reg_columns.values()))
-        has_role_column = "speaker" in self._chosen or (self._candidates("speaker") and not self._named("prompt"))
-        if empathetic.is_header(self._names) and not has_role_column:
-            return self._empathetic()
         names = {folded(name): name for name in self._names}
         if {"context", "query", "passage"} <= names.keys():  # a grounded pair, whose query is for a search
             self._chosen.setdefault("context", names["context"])
@@ -117,7 +125,7 @@ class Columns:
             found = {field: self._only_candidate(field, self._candidates(field)) for field in _REQUIRED_FIELDS[shape]}
 
         for field in ("conversation", "emotion", *(_MESSAGE_METADATA if shape == "message" else ())):
-            free = [name for name in self._names if name not in found.values()]
+            free = [name for name in self._names if name not in found.values() and name not in opaque]
             tiers = _RECORD_IDS if (shape, field) == ("conversation", "conversation") else None
             if tiers and (id_columns := [name for name in UNIQUE_ID_COLUMNS if name in free]):
                 free = id_columns
@@ -160,6 +168,8 @@ class Columns:
         fitting = self._fitting_shapes(lists) or self._fitting_shapes(self._names)
         if not fitting:
             self._refuse("unknown format", _ADVICE)
+        if fitting[0] == "conversation" and len(fitting) > 1 and not lists and "messages" not in self._chosen:
+            fitting = fitting[1:]  # a column named chat, beside those of a message, holds an id
         if fitting[0] == "conversation" and not {"context", "reply"} & self._chosen.keys():
             return "conversation"
         fitting = [shape for shape in fitting if self._chosen.keys() & _REQUIRED_FIELDS[shape]] or fitting
@@ -223,11 +233,6 @@ class Columns:
             return {}
         found["conversation"] = found.pop("conversation_id")
         return found | (tags if tags.keys() >= set(tagged.LEVELS_AND_SCORES) else {})
-
-    def _empathetic(self) -> Layout:
-        published = self._named(*empathetic.PUBLISHED)
-        found = {field: published[name] for field, name in empathetic.FIELDS.items() if name in published}
-        return Layout("message", found, self._unused_columns(published.values()), empathetic=True)
 
     def _carried(self, found: Mapping[str, str]) -> tuple[str, ...]:
         return self._unused_columns(column for field, column in found.items() if field not in _MESSAGE_METADATA)

@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 
-from dateutil import parser
+from dateutil import parser, tz
 
 from reg.corpus.rows import BadRow, is_blank
 
@@ -16,6 +16,8 @@ _DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2\d{2}")
 PLACEHOLDER_DATE = datetime(1904, 1, 1)
 # A zone name such as EDT is ambiguous, but ordering only needs to know that it is an hour ahead of its winter time.
 _SUMMER_TIME = re.compile(r"[A-Z]{1,2}DT|BST|[CEW]EST")
+_ZONES = ("America/New_York", "Europe/London", "Europe/Paris", "Europe/Athens", "Australia/Sydney", "Pacific/Auckland")
+"""Between them, these repeat the same local hours as nearly every zone that turns its clocks back."""
 _OR_FILE_ORDER = "or add --columns order= to keep the file's order"
 
 Position = tuple[Any, Any]
@@ -43,7 +45,7 @@ class Order:
             raise BadRow(
                 f"{column} is no number or time, and it orders the messages; mend it, {_OR_FILE_ORDER}"
             ) from None
-        if self._previous and self._previous[0] == conversation:
+        if self._previous and self._previous[0] == conversation and not _is_repeated(position[0]):
             self._trend += _direction(self._previous[1][0], position[0])
         self._previous = conversation, position
         return position
@@ -74,12 +76,22 @@ class Order:
 
     def _sorted(self, keys: list[Any]) -> list[int]:
         """Return the indexes that sort `keys`. Ties are reversed if the rows run from newest to oldest."""
-        trend = sum(_direction(*pair) for pair in pairwise(keys)) or self._trend
-        return sorted(range(len(keys))[:: -1 if trend < 0 else 1], key=keys.__getitem__)
+        steps = [(before, after) for before, after in pairwise(keys) if not _is_repeated(after)]
+        trend = sum(_direction(*step) for step in steps) or self._trend
+        indexes = range(len(keys))[:: -1 if trend < 0 else 1]
+        if len(steps) < len(keys) - 1:
+            backward = [step for step in pairwise(keys[n] for n in indexes) if _direction(*step) < 0]
+            if len(backward) == 1 and all(
+                map(_is_repeated, backward[0])
+            ):  # the clocks went back, and the file is right
+                return list(indexes)
+        return sorted(indexes, key=keys.__getitem__)
 
     def parse(self, value: Any) -> Position:
         """Parse a number or a time, and note what it says about day and month. Raise `ValueError` if it is neither."""
-        if isinstance(value, int | float | Decimal | date | time | timedelta):
+        if isinstance(value, time):
+            value = datetime.combine(PLACEHOLDER_DATE, value)
+        if isinstance(value, int | float | Decimal | date | timedelta):
             return value, value
         text = str(value).strip()
         if _NUMBER.fullmatch(text):
@@ -106,6 +118,13 @@ def _parse_datetime(text: str, day_first: bool) -> datetime:
 def _utc_offset(name: str | None, seconds: int | None) -> int | None:
     """Return the stated offset in seconds or, for a bare zone name, an hour in summer time and otherwise 0."""
     return seconds if seconds is not None or not name else 3600 * bool(_SUMMER_TIME.fullmatch(name))
+
+
+def _is_repeated(key: Any) -> bool:
+    """Return whether a local time may have come twice, on a Sunday when clocks were turned back."""
+    if not (isinstance(key, datetime) and key.hour < 4 and key.weekday() == 6 and key.tzinfo is None):
+        return False
+    return any(tz.datetime_ambiguous(key, tz.gettz(zone)) for zone in _ZONES)
 
 
 def _direction(earlier: Any, later: Any) -> int:

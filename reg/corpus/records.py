@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from reg.corpus.containers import opened
+from reg.corpus.formats.containers import opened
+from reg.corpus.inputs import Source
 from reg.corpus.rows import Broken
-from reg.corpus.sources import Source
 from reg.errors import InputError, first_problem
 from reg.runtime.storage import Location
 

@@ -1,8 +1,8 @@
 """Reads a corpus on many workers, with the same result as a single reader.
 
 Files are read in groups. If there are several groups, each is surveyed first, because a column's type and whether an id
-clashes depend on all the files. The parts of one table are kept in one group only if a conversation's rows span several
-groups. The groups depend on the files alone, so a job can resume on another cluster.
+clashes depend on all the files. Groups are merged where a conversation's rows may span them.
+The groups depend on the files alone, so a job can resume on another cluster.
 """
 
 import hashlib
@@ -18,9 +18,9 @@ import pyarrow as pa
 
 from reg.config.reading import Options
 from reg.corpus import tagged
+from reg.corpus.inputs import Source
 from reg.corpus.outline import Outline
 from reg.corpus.reader import Corpus, scanned
-from reg.corpus.sources import Source
 from reg.corpus.tally import Tally
 from reg.runtime.executor import Executor
 from reg.runtime.local import LocalExecutor
@@ -60,24 +60,33 @@ def reader_for(files: Sequence[Source], executor: Executor) -> Executor:
     return LocalExecutor()
 
 
-def grouped(files: Sequence[Source], whole_tables: bool = False) -> list[list[Source]]:
-    """Split the files into consecutive groups by size. With `whole_tables`, a table's parts stay together."""
+def grouped(files: Sequence[Source]) -> list[list[Source]]:
+    """Split the files into consecutive groups by size."""
     sizes = [source.file.size() or 0 for source in files]
     target_bytes = max(GROUP_BYTES, sum(sizes) / MAX_GROUPS)
     remaining_bytes = sum(sizes)
-    last_of_scope = {source.scope: number for number, source in enumerate(files)}
     groups = [list[Source]()]
     group_bytes = 0
-    open_until = 0  # the index of the last file of any table that has been started
-    for number, (source, size) in enumerate(zip(files, sizes, strict=True)):
-        if min(group_bytes, remaining_bytes) >= target_bytes and not (whole_tables and number <= open_until):
+    for source, size in zip(files, sizes, strict=True):
+        if min(group_bytes, remaining_bytes) >= target_bytes:
             groups.append([])
             group_bytes = 0
         groups[-1].append(source)
         group_bytes += size
         remaining_bytes -= size
-        open_until = max(open_until, last_of_scope[source.scope])
     return groups
+
+
+def _merged(groups: list[list[Source]], last_partners: list[int]) -> list[list[Source]]:
+    """Merge each group with all up to the last one that may hold rows of its conversations."""
+    merged: list[list[Source]] = []
+    open_until = -1
+    for number, (group, partner) in enumerate(zip(groups, last_partners, strict=True)):
+        if number > open_until:
+            merged.append([])
+        merged[-1] += group
+        open_until = max(open_until, partner)
+    return merged
 
 
 def stage(
@@ -89,8 +98,8 @@ def stage(
     skip_bad_rows: bool = False,
 ) -> Staged[T]:
     """Read the files in groups and pass each group's corpus to `keep`, which must consume all of its batches."""
-    for whole_tables in (False, True):
-        groups = grouped(files, whole_tables)
+    groups = grouped(files)
+    while True:
         full_outline = None
         readers = [
             _Reader(group, number, len(groups), options, work, skip_bad_rows) for number, group in enumerate(groups)
@@ -100,10 +109,10 @@ def stage(
             full_outline, *later_outlines = executor.map([reader.survey for reader in readers])
             for outline in later_outlines:
                 full_outline.merge(outline)
-        if groups == grouped(files, True) or not any(
-            executor.map([reader.shares_a_conversation for reader in readers])
-        ):
+        partners = executor.map([reader.last_partner for reader in readers]) if len(groups) > 1 else [0]
+        if (merged := _merged(groups, partners)) == groups:
             break
+        groups = merged
     staged_groups: list[Staged[T]] = executor.map([partial(reader.read, full_outline, keep) for reader in readers])
     layouts: dict[str, str] = {}
     for staged in staged_groups:
@@ -132,17 +141,21 @@ class _Reader:
     def survey(self) -> Outline:
         """Scan the group, save the hashes of its ids for the other groups, and return its outline."""
         with scanned(self.files, self.options, (lambda row: None) if self.skip_bad_rows else None) as corpus:
-            hashes = np.fromiter(((_hashed(name), _hashed(f"{scope}/{name}")) for name, scope in corpus.ids()), "2i8")
+            hashes = np.fromiter(
+                ((_hashed(name), _hashed(f"{scope}/{name}")) for name, scope in corpus.scanner.ids()), "2i8"
+            )
         part(self.work / "ids", self.number).write_table(pa.table({"id": hashes[:, 0], "scoped": hashes[:, 1]}))
         return corpus.outline
 
-    def shares_a_conversation(self) -> bool:
-        """Return whether a conversation has rows both in this group and in another."""
-        return bool(self._clashes("scoped"))
+    def last_partner(self) -> int:
+        """Return the number of the last group that may hold rows of one of this group's conversations."""
+        ids = self._ids(self.number, "scoped")
+        later = range(self.number + 1, self.groups)
+        return max((n for n in later if np.intersect1d(ids, self._ids(n, "scoped")).size), default=self.number)
 
     def read(self, full_outline: Outline | None, keep: Callable[[Corpus], T]) -> Staged[T]:
         """Pass the group to `keep` and save its rejected rows. `full_outline` is None if it is the only group."""
-        clashes = self._clashes("id") if full_outline else set()
+        clashes = self._clashes() if full_outline else set()
         rejects = self.work / "rejects" / f"{self.number}.jsonl"
         with tempfile.TemporaryFile() as rejected_rows:
             reject = (lambda row: rejected_rows.write(tagged.json_line(row))) if self.skip_bad_rows else None
@@ -157,12 +170,12 @@ class _Reader:
         reject_files = [rejects] if tally.rejected else []
         return Staged([result], corpus.schema, tally, corpus.terms, corpus.layouts, reject_files)
 
-    def _clashes(self, kind: str) -> set[int]:
-        """Return the id hashes that this group shares with another. `kind` is "id" or "scoped"."""
-        group_ids = self._ids(self.number, kind)
+    def _clashes(self) -> set[int]:
+        """Return the id hashes that this group shares with another."""
+        group_ids = self._ids(self.number, "id")
         clashes = set[int]()
         for other in set(range(self.groups)) - {self.number}:
-            clashes.update(np.intersect1d(group_ids, self._ids(other, kind)).tolist())
+            clashes.update(np.intersect1d(group_ids, self._ids(other, "id")).tolist())
         return clashes
 
     def _ids(self, number: int, kind: str) -> np.ndarray:

@@ -10,8 +10,8 @@ from itertools import pairwise
 
 import pyarrow as pa
 
+from reg.corpus.inputs import unprefixed
 from reg.corpus.pairs import PAIR, Pair
-from reg.corpus.sources import unprefixed
 from reg.retrieval.comparable import comparable
 from reg.run.manifest import Manifest
 from reg.safety.pseudonyms import pseudonym, stored_id

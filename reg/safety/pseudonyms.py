@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import pyarrow as pa
 
-from reg.corpus.sources import READABLE
+from reg.corpus.inputs import READABLE
 from reg.run.run import Run
 from reg.safety.redaction import entity_tagger
 

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from reg.corpus.records import read_records
-from reg.corpus.rows import NOT_UTF8
+from reg.corpus.rows import NOT_TEXT
 from reg.errors import InputError
 from reg.runtime.storage import Location
 from reg.search.passages import Passage, passages_of
@@ -57,7 +57,7 @@ def passages_in(file: Location, name: str) -> Iterator[Passage]:
         else:
             title, text = _parse_markdown(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
-        raise InputError(f"{file}: {NOT_UTF8}") from None
+        raise InputError(f"{file}: {NOT_TEXT}") from None
     yield from passages_of(title or stem, name, text)
 
 

@@ -16,7 +16,8 @@ from reg.attributes.tagger import LoadedTagger, without_tags
 from reg.attributes.tagger_model import TaggerModel
 from reg.config.emotions import DIMENSIONS
 from reg.config.reading import Options, folded
-from reg.corpus import sources, tagged
+from reg.corpus import tagged
+from reg.corpus.inputs import Source, find_files, total_bytes
 from reg.corpus.reader import Corpus
 from reg.corpus.staging import reader_for, stage
 from reg.errors import InputError
@@ -70,7 +71,7 @@ class TaggingJob:
             out.clear_leftovers(self.overwrite)
         out.check(self.overwrite)
         report = self._report_file(out)
-        with out.locked() as lease, placement.open(sources.total_bytes(files)) as executor:
+        with out.locked() as lease, placement.open(total_bytes(files)) as executor:
             out.check(self.overwrite)  # another job may have finished while this one waited its turn
             executor.require_shared(lease.file, f"--out {self.out}")
             store_parts = partial(self._store_parts, out.work / "pairs")
@@ -164,10 +165,10 @@ class TaggingJob:
         added = [*tagged.TAGS, *affect.COLUMNS * self.with_affect, *self._risk_and_scores]
         return pa.schema([*self._untagged(schema.empty_table()).schema, *added])
 
-    def _input_files(self, out: Output) -> tuple[list[sources.Source], Counter[str]]:
+    def _input_files(self, out: Output) -> tuple[list[Source], Counter[str]]:
         """Return the input files, and counts of the skipped ones. An earlier output in an input folder is skipped."""
         passed_over = Counter[str]()
-        found = sources.find(self.inputs, passed_over)
+        found = find_files(self.inputs, passed_over)
         side_inputs = set(self.scoring.side_inputs if self.scoring else ())
         if out.place in side_inputs:
             raise InputError(f"{self.out}: is the baseline or the ratings, and would replace it; choose another --out")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pyarrow as pa
 
 from reg.corpus import tagged
-from reg.corpus.sources import REJECTS, UNANSWERED, UNFINISHED
+from reg.corpus.inputs import REJECTS, UNANSWERED, UNFINISHED
 from reg.corpus.tagged import first_json_keys
 from reg.errors import InputError
 from reg.runtime.lease import Lease, leased

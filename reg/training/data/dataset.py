@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from reg.config.reading import Options
 from reg.config.training import OWN_INDEX, Data
-from reg.corpus import sources
+from reg.corpus.inputs import Source, find_files, total_bytes
 from reg.corpus.pairs import PAIR
 from reg.corpus.staging import reader_for, stage
 from reg.corpus.tally import Tally
@@ -99,7 +99,7 @@ class Dataset:
 def input_bytes(config: Data, tuned: Run | None = None) -> int:
     """Return the size of the training input, which decides where the job runs."""
     names = [name for name in config.train if not (tuned and name == OWN_INDEX)]
-    size = sources.total_bytes(sources.find(names, Counter())) if names else 0
+    size = total_bytes(find_files(names, Counter())) if names else 0
     if tuned and OWN_INDEX in config.train:
         size += sum(len(file.read_table(columns=["turn"])) for file in tuned.exemplar_files) * _BYTES_PER_PAIR
     return size
@@ -123,7 +123,7 @@ class _Corpus:
             for source in (_export_exemplars(tuned, work) if tuned and name == OWN_INDEX else [name])
         ]
         found = Tally()
-        files = sources.find(inputs, found.passed_over)
+        files = find_files(inputs, found.passed_over)
         self._executor = reader_for(files, executor or LocalExecutor())
         options = Options.parse(None, None) if list(names) == [OWN_INDEX] else config.options
         staged = stage(files, options, work, make_group, self._executor)
@@ -138,14 +138,14 @@ class _Corpus:
         return self._executor.map([partial(group.choose, draws, valid) for group in self.groups])
 
 
-def _export_exemplars(run: Run, work: Location) -> list[sources.Source]:
+def _export_exemplars(run: Run, work: Location) -> list[Source]:
     """Write the run's exemplars to `work` as a corpus of plain pairs, and return its files."""
     files = []
     for shard in run.shards:
         if pairs := (shard / EXEMPLARS).read_table(columns=PAIR.names):
             file = work / f"{shard.name}.parquet"
             file.write_table(pairs.sort_by([("conversation_id", "ascending"), ("turn", "ascending")]))
-            files.append(sources.Source(file, OWN_INDEX, file.path))
+            files.append(Source(file, OWN_INDEX, file.path))
     return files
 
 

@@ -10,8 +10,9 @@ from sklearn.metrics import f1_score
 
 from reg.attributes.levels import EMPATHY, LEVELS, UNSET, Labelled
 from reg.config.reading import Options, folded
-from reg.corpus import epitome, sources
+from reg.corpus.inputs import Source, find_files
 from reg.corpus.reader import read_whole
+from reg.corpus.sources import epitome
 from reg.errors import InputError
 from reg.safety.redaction import redact_pairs
 
@@ -26,7 +27,7 @@ def read_labels(inputs: Sequence[str], options: Options, redact: bool = False) -
     """
     pairs: dict[tuple[str, str, int], Labelled] = {}
     terms: dict[str, None] = {}
-    for source in sources.find(inputs, Counter()):
+    for source in find_files(inputs, Counter()):
         table, corpus = read_whole([source], options)
         table = redact_pairs(table) if redact else table
         terms |= dict.fromkeys(corpus.terms.values())
@@ -48,7 +49,7 @@ def macro_f1(pairs: Sequence[Labelled], guesses: np.ndarray) -> dict[str, float]
     }
 
 
-def _labelled_pairs(table: pa.Table, source: sources.Source) -> Iterator[tuple[tuple[str, str], Labelled]]:
+def _labelled_pairs(table: pa.Table, source: Source) -> Iterator[tuple[tuple[str, str], Labelled]]:
     """Yield each labelled pair of a file, after a key that identifies the pair across files."""
     names = {folded(name): name for name in table.column_names}
     # The reader adds the prefix input_ to a user's column that has the same name as a tag.

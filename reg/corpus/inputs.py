@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 from urllib.parse import unquote
 
 from reg import samples
-from reg.corpus import empathetic, epitome
+from reg.corpus.sources import empathetic, epitome
 from reg.errors import InputError
 from reg.runtime.storage import Location, PathLike
 
@@ -20,7 +21,16 @@ UNANSWERED = ".unanswered.jsonl"
 READABLE = re.compile(r"(?i).*(?P<suffix>\.(json|jsonl|ndjson|csv|tsv|parquet|xlsx)(\.gz)?)")
 _PART = re.compile(r"(part-\d{5}.*|data_\d+|(?P<split>.+)-\d{5}-of-\d{5}.*)\.parquet")
 """Matches the names that REG, Spark, DuckDB and `datasets` give to the parts of one table."""
-_HOUSEKEEPING = re.compile(r"/(_|~\$)")
+_HOUSEKEEPING = re.compile(r"/(_(?!chat\.txt)|~\$)")
+_UNKNOWN_TERMS = "Those of the conversations' source, which the file does not state"
+_BESIDE = {
+    "utterances.jsonl": "conversations corpus index speakers users",
+    "channels.json": "channels users groups dms mpims integration_logs canvases lists file_conversations org_users "
+    "huddle_transcripts",
+    "chat.html": "user message_feedback model_comparisons shared_conversations sora",
+}
+"""By a file that marks the folder of ConvoKit, Slack or ChatGPT, the JSON files there that hold no messages."""
+_WHATSAPP = re.compile(r"(?i)(_chat|.*whatsapp.*)\.txt")
 _GLOB = re.compile(r"[*?\[]")
 
 
@@ -37,9 +47,25 @@ class Source:
     """Whether the file was found in a folder or by a glob, in which case it may be empty."""
     partitions: dict[str, str] = field(default_factory=dict)
     """The column values that are stored only in its folders' names, as in team=north/."""
+    frame: Any = field(default=None, compare=False)
+    """Rows in memory, which are read instead of the file."""
 
 
-def find(inputs: Sequence[PathLike | Source], passed_over: Counter[str]) -> list[Source]:
+def in_memory(frame: Any) -> Source:
+    name = f"the {type(frame).__name__}"
+    return Source(Location.of(name), name, name, frame=() if frame is None else frame)
+
+
+def terms_of(source: Source, layout: str) -> str:
+    """Return the credit and terms of use that apply to a file, given how it is read."""
+    if layout == empathetic.NAME:
+        return empathetic.TERMS
+    if "context=seeker_post" in layout.lower():
+        return epitome.TERMS
+    return samples.TERMS if source.name in samples.BUNDLED else _UNKNOWN_TERMS
+
+
+def find_files(inputs: Sequence[PathLike | Source], passed_over: Counter[str]) -> list[Source]:
     """Return the files that the inputs refer to, in order. Raise `InputError` if a file is given twice."""
     if not inputs:
         raise InputError("no input: give at least one file")
@@ -86,7 +112,7 @@ def prefixes(scopes: Sequence[str]) -> dict[str, str]:
 def _expand(given: str, passed_over: Counter[str]) -> list[Source]:
     """Return the files that one input refers to, downloading it if it names a public corpus."""
     location = Location.of(samples.BUNDLED.get(given, given))
-    corpus = {empathetic.NAME: empathetic, epitome.NAME: epitome}.get(given.lower().partition(":")[0])
+    corpus = {empathetic.ALIAS: empathetic, epitome.NAME: epitome}.get(given.lower().partition(":")[0])
     if corpus and location.size() is None and (corpus is empathetic or not location.exists()):
         return [_source(Location.of(path), given, found=False) for path in corpus.download(given)]
     if location.size() is not None:
@@ -106,11 +132,13 @@ def _expand(given: str, passed_over: Counter[str]) -> list[Source]:
         raise InputError(f"{given}: no such file; check the path")
     if unfinished := next((file for file in files if file.name == UNFINISHED), None):
         raise InputError(f"{unfinished.parent}: not complete; repeat the command that was writing it")
+    metadata = {file.parent / f"{name}.json" for file in files for name in _BESIDE.get(file.name, "").split()}
     wanted = [
         file
         for file in files
-        if (any_suffix or READABLE.fullmatch(file.name))
+        if (any_suffix or READABLE.fullmatch(file.name) or _WHATSAPP.fullmatch(file.name))
         and not (file.name.endswith((REJECTS, UNANSWERED)) or _HOUSEKEEPING.search(file.path, len(root.path)))
+        and file not in metadata
     ]
     if not wanted:
         raise InputError(f"{given}: no JSON, JSON Lines, CSV, TSV, Parquet or xlsx file there; check the path")

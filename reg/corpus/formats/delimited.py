@@ -5,16 +5,17 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from reg.corpus import empathetic
 from reg.corpus.rows import (
     MAX_ROW_CHARACTERS,
     TITLE_ROWS,
     Broken,
     IsHeader,
     Table,
+    broken_line,
     flaw_of,
     under_header,
 )
+from reg.corpus.sources import empathetic
 
 SEPARATORS = ",;\t|"
 
@@ -32,9 +33,9 @@ def table(lines: Callable[[], Iterator[str]], is_header: IsHeader, passed_over: 
     ]
     found = next((split for split in splits if is_header(split[2])), None)
     if not found and (flawed := [(n, Broken(flaw, line)) for n, line in top_lines if (flaw := flaw_of(line))]):
-        return Table("line", iter(flawed[:1]), has_header=True)
+        return Table("CSV", "line", iter(flawed[:1]), has_header=True)
     if not splits:
-        return Table("line", iter(()))
+        return Table("CSV", "line", iter(()))
     # If no line has known column names, take the likeliest header, so that the error can list its columns.
     start, separator, header = found or max(splits, key=lambda split: sum(0 < len(cell) < 30 for cell in split[2]))
     passed_over["lines above the header"] += sum(n < start for n, _ in top_lines)
@@ -44,11 +45,11 @@ def table(lines: Callable[[], Iterator[str]], is_header: IsHeader, passed_over: 
 
     if empathetic.is_header(header):
         quoted = empathetic.is_quoted(body(), separator, len(header))
-        records = empathetic.records(body(), separator, header, quoted)
+        records = empathetic.split_lines(body(), separator, header, quoted)
         rows = under_header(header, records, passed_over, empathetic.ADVICE)
     else:
         rows = under_header(header, _records(body(), separator, len(header)), passed_over)
-    return Table("line", rows, has_header=True, is_delimited=True)
+    return Table("TSV" if separator == "\t" else "CSV", "line", rows, has_header=True, is_delimited=True)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -85,7 +86,7 @@ def _records(lines: Iterator[tuple[int, str]], separator: str, width: int) -> It
                 if quote_is_open and text.count('"') % 2:
                     flaw = "it ends a text that a bad row above began; mend that row"
                     quote_is_open = False
-                yield row_lines[0][0], Broken(flaw, text) if flaw else cells
+                yield row_lines[0][0], broken_line(flaw, text, separator) if flaw else cells
                 row_lines.clear()
             return
         except csv.Error:
@@ -93,10 +94,10 @@ def _records(lines: Iterator[tuple[int, str]], separator: str, width: int) -> It
             to_reread.extendleft(reversed(swallowed))
             plain = line.rstrip("\r\n").split(separator)
             if flaw := flaw_of(line):
-                yield number, Broken(flaw, line)
+                yield number, broken_line(flaw, line, separator)
             elif separator == "\t" and len(plain) == width:
                 yield number, plain  # TSV is often written with no quoting at all
             else:
                 quote_is_open |= bool(line.count('"') % 2)
                 unclosed = f"a quote is not closed within {MAX_ROW_CHARACTERS:,} characters, or stands in a text"
-                yield number, Broken(f'{unclosed}; inside quotes, write a quote as ""', line)
+                yield number, broken_line(f'{unclosed}; inside quotes, write a quote as ""', line, separator)
