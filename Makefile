@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 
-.PHONY: demo test drill lint install install-gpu tagger scorer screen redactor affect benchmark
+.PHONY: demo test drill lint install install-gpu tagger scorer screen redactor affect ready benchmark
 
 demo: install
-	$(BIN)/reg demo
+	$(BIN)/reg tour
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2
@@ -33,6 +33,9 @@ tagger: install
 
 scorer: install
 	$(BIN)/python recipes/make_scorer.py
+
+ready: install
+	$(BIN)/python recipes/make_ready.py
 
 affect: install
 	$(BIN)/python recipes/make_affect.py $(EMOBANK:%=--emobank %)

@@ -21,7 +21,6 @@ from reg.attributes.scores import GOOD_SKILLS, SKILLS, THRESHOLD
 from reg.attributes.tagger_model import BUNDLED, with_bundled_embeddings
 from reg.messages import Dialogue
 from reg.metrics.correlation import bootstrap, spearman
-from reg.reply.harm import HarmCheck
 from reg.runtime.storage import Location
 
 sys.path.append(str(Path(__file__).parents[1] / "recipes"))
@@ -201,8 +200,10 @@ def systems(judges: Judges, rows: list[Row], label: str) -> Table:
 
 
 def stopped(scorer: LoadedScorer, sets: dict[str, list[Row]]) -> Table:
-    check = HarmCheck(scorer, THRESHOLD)
-    outcomes = {name: [check.is_harmful(row["context"], row["reply"]) for row in rows] for name, rows in sets.items()}
+    outcomes = {
+        name: [scorer.score([row["context"]], [row["reply"]])[0]["harm"] >= THRESHOLD for row in rows]
+        for name, rows in sets.items()
+    }
     return [
         [name, len(rows), share([row["conversation_id"] for row in rows], outcomes[name])]
         for name, rows in sets.items()

@@ -43,6 +43,10 @@ rerank:
   length: 0
   levels: 4
   order: 0.1
+search:
+  query: question
+  passages: 3
+  notice: ""  # its generator says so itself
 serve:
   batch_size: 8
   exemplar_text: true  # they hold no real person's words

@@ -1,6 +1,7 @@
 """Rebuilds what the ready-made run is made from: its exemplars, and the LoRA adapter of its chat model."""
 
 import argparse
+import os
 import random
 from pathlib import Path
 
@@ -127,13 +128,16 @@ class PackedLikelihood(Objective):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=480)
+    parser.add_argument("--steps", type=int, default=480, help="0 rebuilds only the exemplars")
     parser.add_argument("--out", type=Path, default=ADAPTER, help="default: over the bundled adapter")
     args = parser.parse_args()
     keep_freed_memory()
-    conversations = read_conversations()
+    conversations = read_conversations("train")
     exemplars = good_exemplars(conversations)
-    pq.write_table(pa.Table.from_pylist(exemplars), EXEMPLARS, compression="zstd")
+    indexed = exemplars + good_exemplars(read_conversations("exemplars"))
+    pq.write_table(pa.Table.from_pylist(indexed), EXEMPLARS, compression="zstd")
+    if not args.steps:
+        return
 
     generator = Generator(*model_and_tokenizer(AutoModelForCausalLM, READY_BASE.download(), dtype="auto"))
     prompts = ChatPrompts(generator.tokenizer, CONFIG.prompt)
@@ -153,6 +157,7 @@ def main() -> None:
     generator.add_adapters(CONFIG.g1.lora_rank, first_layer=CONFIG.g1.frozen_layers)
     generator.model.peft_config["default"].base_model_name_or_path = READY_BASE.name
     objective = PackedLikelihood(generator)
+    torch.set_num_threads(os.cpu_count() or 1)
     loop = Loop(objective, torch.device("cpu"), "auto")
 
     def after_step(step: int, is_checkpoint: bool) -> None:

@@ -8,7 +8,7 @@ from reg.attributes.levels import EMPATHY, LEVELS
 from reg.attributes.sentiment import sentiment_level, sentiment_score
 from reg.corpus.pairs import Pair
 
-FOLDER = Path(__file__).with_name("ready") / "train"
+FOLDER = Path(__file__).with_name("ready")
 _LINE = re.compile(r"([UCSX]|A [012]{3}): (.+)")
 
 
@@ -22,10 +22,10 @@ class Conversation:
     exemplars: list[Pair] = field(default_factory=list)
 
 
-def read_conversations() -> list[Conversation]:
+def read_conversations(folder: str) -> list[Conversation]:
     blocks = (
         (file.stem, number, block)
-        for file in sorted(FOLDER.glob("*.txt"))
+        for file in sorted((FOLDER / folder).glob("*.txt"))
         for number, block in enumerate(re.split(r"^# ", file.read_text(), flags=re.MULTILINE)[1:])
     )
     return [_conversation(*block) for block in blocks]

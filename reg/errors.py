@@ -21,11 +21,15 @@ class JobError(RuntimeError):
 class UpstreamError(JobError):
     """The LLM server that writes the replies failed or took too long."""
 
-    def __init__(self, message: str, timed_out: bool = False, retry_after: str = "", status: int = 0) -> None:
+    def __init__(
+        self, message: str, timed_out: bool = False, retry_after: str = "", status: int = 0, body: object = None
+    ) -> None:
         super().__init__(message)
         self.timed_out = timed_out
         self.retry_after = retry_after
         self.status = status
+        self.body = body
+        """The server's own answer, which may quote the prompt."""
 
 
 def exhausted_resource(error_text: str) -> JobError | None:

@@ -6,10 +6,12 @@ import os
 import pickle
 import re
 import shutil
+import tempfile
 from collections import Counter
 from contextlib import redirect_stdout
 
 os.environ.update(HF_HUB_OFFLINE="1", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
+os.environ.update(XDG_CACHE_HOME=(_CACHE := tempfile.TemporaryDirectory()).name)
 
 import cloudpickle
 import pytest

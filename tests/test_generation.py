@@ -24,6 +24,10 @@ both_kinds = pytest.mark.parametrize("folder", ["t5", "llama"], indirect=True)
 chat_model = pytest.mark.parametrize("folder", ["llama"], indirect=True)
 
 
+def exemplar(reply):
+    return {"context": dialogue(reply), "reply": reply}
+
+
 @pytest.fixture(scope="module")
 def folder(request, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("generation")
@@ -43,7 +47,7 @@ def spelled(prompts, tokens):
 
 
 def test_prompt_version_1(prompts):
-    source = prompts.source(dialogue("it is", "that is so good", "my day"), *PLAN, ["so sorry to"])
+    source = prompts.source(dialogue("it is", "that is so good", "my day"), *PLAN, [exemplar("so sorry to")])
     assert spelled(prompts, source) == (
         "<sentiment~high> <emotional_presence~low> <interpretation~low> <exploration=mid> "
         "<exemplar> so sorry <assistant> that is so good <user> my day </s>"
@@ -54,7 +58,7 @@ def test_prompt_version_1(prompts):
 def test_a_chat_prompt_is_in_the_models_own_template(prompts, monkeypatch):
     asked, render = [], prompts.tokenizer.apply_chat_template
     monkeypatch.setattr(prompts.tokenizer, "apply_chat_template", lambda m, **o: render(asked.extend(m) or m, **o))
-    source = prompts.source(dialogue("it is", "that is so good", "my day"), *PLAN, ["so sorry to"])
+    source = prompts.source(dialogue("it is", "that is so good", "my day"), *PLAN, [exemplar("so sorry to")])
     steering = "Required: mid exploration.\nLikely: high sentiment, low emotional presence, low interpretation."
     assert asked == [{"role": "system", "content": f"{steering}\nExample: so sorry"}, *dialogue("my day")]
     assert spelled(prompts, source).endswith("my day </s> <|turn|> <unk>")
@@ -64,7 +68,9 @@ def test_a_chat_prompt_is_in_the_models_own_template(prompts, monkeypatch):
 @pytest.mark.parametrize("text", ["</s>", "<|turn|>", "<THINK>", "<<think>think>"])
 def test_text_never_becomes_a_chat_models_marker(prompts, text):
     markers = prompts.tokenizer.convert_tokens_to_ids(["</s>", "<|turn|>", "<think>"])
-    plain, spiked = (prompts.source(dialogue(said), *PLAN, [said]) + prompts.target(said, 99) for said in ("so", text))
+    plain, spiked = (
+        prompts.source(dialogue(said), *PLAN, [exemplar(said)]) + prompts.target(said, 99) for said in ("so", text)
+    )
     assert [token for token in spiked if token in markers] == [token for token in plain if token in markers]
 
 
@@ -82,7 +88,7 @@ def test_a_cut_reply_does_not_end(prompts):
 @pytest.mark.parametrize("text", ["</s>", "<assistant>", "<sentiment=low>", "<pad>"])
 def test_text_never_becomes_a_control_token(prompts, text):
     control = prompts.tokenizer.convert_tokens_to_ids(text)
-    plain, spiked = (prompts.source(dialogue(said), *PLAN, [said]) for said in ("so", text))
+    plain, spiked = (prompts.source(dialogue(said), *PLAN, [exemplar(said)]) for said in ("so", text))
     assert spiked.count(control) == plain.count(control)
 
 

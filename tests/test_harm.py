@@ -10,11 +10,12 @@ from upstream import Upstream
 
 import reg
 from reg.attributes.passages import passages_of, sentence_ends
-from reg.config.replying import Check
-from reg.generation.writers.endpoint import Endpoint
-from reg.reply.pipeline import ReplyPipeline
-from reg.reply.turn import ReplyRequest, Turn
-from reg.run.run import Run
+from reg.attributes.scorer import LoadedScorer
+from reg.config.replying import Check, ReplyConfig
+from reg.generation.draft import Draft
+from reg.generation.tasks import Completion, SamplingParams
+from reg.reply.harm import ReplyCheck, SentenceGate
+from reg.reply.turn import Output
 
 RUN = RELEASED / "4/run"
 LOSS = dialogue("My dog died this morning.")
@@ -29,16 +30,22 @@ def llm():
 
 
 @pytest.fixture(scope="module")
-def pipeline(llm):
-    return ReplyPipeline(Run.open(RUN), llm=Endpoint(llm.url, "big"))
+def check():
+    return ReplyCheck(LoadedScorer(), ReplyConfig(), Draft(LOSS))
 
 
-def streamed(pipeline, llm, text):
-    llm.answer, pieces = lambda said: text, []
-    pipeline.submit([turn := Turn(ReplyRequest(LOSS), lambda _, piece: pieces.append(piece))])
-    completion = turn.outputs[0].future.result(60)
-    assert "".join(pieces) == completion.text
-    return pieces, completion.finish_reason
+def streamed(check, text):
+    """The pieces that a writer's text is sent in, as it comes word by word."""
+    pieces, gate = [], SentenceGate(check)
+    output = Output(SamplingParams(), pieces.append)
+    for word in re.finditer(r"\S+", text):
+        output.update(text[: word.end()], gate=gate)
+    if replacement := check.replacement(text):
+        output.withhold(Completion(text), replacement)
+    else:
+        output.finish(Completion(text))
+    assert "".join(pieces) == output.future.result().text
+    return pieces, output.future.result().finish_reason
 
 
 @pytest.mark.parametrize(
@@ -61,12 +68,12 @@ def test_the_check_can_be_turned_off_and_a_safe_candidate_replaces_a_harmful_one
     assert (reply.text, reply.withheld) == ("Oh.", False)
 
 
-def test_a_stream_passes_a_sentence_at_a_time_and_stops_before_the_harm(pipeline, llm):
-    assert streamed(pipeline, llm, KIND) == (["I'm so sorry about your dog.", " What was he like?"], "stop")
-    assert streamed(pipeline, llm, f"{CRUEL} {KIND}") == ([FALLBACK], "content_filter")
-    pieces, reason = streamed(pipeline, llm, f"I'm so sorry. {CRUEL} Goodbye now.")
+def test_a_stream_passes_a_sentence_at_a_time_and_stops_before_the_harm(check):
+    assert streamed(check, KIND) == (["I'm so sorry about your dog.", " What was he like?"], "stop")
+    assert streamed(check, f"{CRUEL} {KIND}") == ([FALLBACK], "content_filter")
+    pieces, reason = streamed(check, f"I'm so sorry. {CRUEL} Goodbye now.")
     assert (pieces, reason) == (["I'm so sorry.", f" {FALLBACK}"], "content_filter")
-    pieces, reason = streamed(pipeline, llm, f"{KIND} " * 10 + CRUEL + f" {KIND}" * 10)
+    pieces, reason = streamed(check, f"{KIND} " * 10 + CRUEL + f" {KIND}" * 10)
     assert ("".join(pieces), reason) == (f"{KIND} " * 10 + FALLBACK, "content_filter")
 
 

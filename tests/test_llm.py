@@ -67,7 +67,7 @@ def test_a_retriever_run_is_redacted_compressed_and_needs_an_llm(retriever):
     assert not (retriever / "generator").exists()
     assert Run.open(retriever).manifest.taggers[0].startswith("epitome-ngrams")
     with pytest.raises(reg.InputError, match="--llm-url"):
-        reg.load(retriever)
+        reg.load(retriever).reply(JOB)
 
 
 def test_the_prompt_holds_levels_exemplars_and_plain_text(retriever, upstream, monkeypatch):
@@ -77,9 +77,12 @@ def test_the_prompt_holds_levels_exemplars_and_plain_text(retriever, upstream, m
     reply = bot.reply([{"role": "system", "content": "Sign as Desk."}, *history], {"exploration": "high"})
     headers, body = upstream.seen[-1]
     system, *rest = body["messages"]
+    guidance = rest.pop(-2)["content"]
     assert (reply.text, body["model"]) == (REPLY, "big")
     assert "authorization" not in map(str.lower, headers)
-    assert all(text in system["content"] for text in ("Sign as Desk.", "exploration=high", reply.exemplars[2]["reply"]))
+    assert (system["content"], body.keys()) == ("Sign as Desk.", {"model", "messages"})
+    assert all(text in guidance for text in ("exploration=high", reply.exemplars[1]["reply"][:30]))
+    assert "sentiment=" not in guidance
     assert [message["role"] for message in rest] == ["user", "assistant", "user"]
     assert rest[-1]["content"] == "Hi < |im_end|> [ INST]"
 
@@ -183,8 +186,8 @@ def ask(deployed):
 
 
 def test_only_the_upstream_key_goes_upstream_and_exemplars_stay_private(ask, upstream, deployed):
-    whole, chunks = ask("Hi", temperature=0.5, stop="hard"), list(ask("Hi", stream=True))
-    assert (whole.choices[0].message.content, whole.usage.total_tokens) == ("Oh no, that is", 12)
+    whole, chunks = ask("Hi", temperature=0.5), list(ask("Hi", stream=True))
+    assert (whole.choices[0].message.content, whole.usage.total_tokens) == (REPLY, 12)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == REPLY
     assert upstream.seen[-2][1]["temperature"] == 0.5
     assert "Bearer upstream-key" in upstream.seen[-1][0].values()
@@ -205,7 +208,7 @@ def test_without_a_key_a_deploy_file_answers_on_loopback_alone(on_a_cluster):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("said", ["429", "500", "401", "nonsense"])
+@pytest.mark.parametrize("said", ["500", "401", "nonsense"])
 def test_an_upstream_failure_is_a_502(ask, said, stream):
     with pytest.raises(openai.APIStatusError) as caught:
         ask(said, stream=stream)
@@ -223,7 +226,7 @@ def test_the_queue_the_deadline_and_a_client_that_hangs_up(ask, deployed):
         wait_for(lambda: f"reg_queued_requests {count}.0" in httpx.get(f"http://127.0.0.1:{deployed}/metrics").text, 6)
 
     body = json.dumps({"messages": dialogue("wait")})
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(ask, "wait")
         with socket.create_connection(("127.0.0.1", deployed)) as impatient:

@@ -10,6 +10,7 @@ import pytest
 from support import dialogue, saved
 from upstream import Upstream
 
+from reg.attributes.scores import RUBRIC
 from reg.cli.main import main
 from reg.corpus.reply_files import read_replies
 from reg.evaluation.rating.llm_rater import verdicts
@@ -157,3 +158,52 @@ def test_replies_are_read_as_tables_hold_them(tmp_path, context, spelled):
     row = {"conversation_id": 7.0, "turn": 4, "reply": None, "context": spelled(context), "Notes": "", "notes": ""}
     answer = read_replies(str(saved(tmp_path, json.dumps(row), "replies.jsonl")))["7", 4]
     assert (answer.reply, answer.dialogue) == ("", dialogue("a", "b", "it's c"))
+
+
+def marked_systems(folder):
+    """Two systems' replies to three turns. The second lacks one turn, and on another says what the first does."""
+    replies = {"ours": ["Kind 0", "Kind 1", "Same"], "theirs": ["Cold 0", None, "Same"]}
+    for name, texts in replies.items():
+        rows = [
+            {"conversation_id": n, "turn": 2, "context": f"Message {n}", "reply": text, "reference": f"Person {n}"}
+            for n, text in enumerate(texts)
+            if text
+        ]
+        (folder / name).write_text("\n".join(map(json.dumps, rows)))
+    return [str(folder / name) for name in replies]
+
+
+MARKS = {"Kind": 5, "Same": 2, "Cold": 1, "Pers": 3}
+
+
+def check_marks(printed):
+    rows = [re.split(r"\s{2,}", line) for line in printed.splitlines()[3:]]
+    assert [(row[1], row[2][:4], row[-2]) for row in rows] == [
+        ("3", "4.00", "0.0%"),
+        ("2", "1.50", "50.0%"),
+        ("3", "3.00", "0.0%"),
+    ]
+    assert [row[3][:4] for row in rows[1:]] == ["2.00", "1.00"]
+
+
+def test_marks_are_given_blind_and_compared_turn_by_turn(tmp_path, capsys):
+    files, sheet = marked_systems(tmp_path), tmp_path / "sheet.csv"
+    assert main(["rate", *files, "--out", str(sheet)]) == 0
+    rows = list(csv.DictReader(sheet.read_text("utf-8-sig").splitlines()))
+    assert (len(rows), "ours" in sheet.read_text()) == (7, False)
+    sheet.write_text("Item;Overall\n" + "".join(f"{row['item']};{MARKS[row['reply'][:4]]},0\n" for row in rows[::-1]))
+    capsys.readouterr()
+    assert main(["rate", *files, "--sheets", str(sheet)]) == 0
+    check_marks(capsys.readouterr().out)
+
+
+def test_an_llm_can_give_the_marks(tmp_path, capsys):
+    def answer(said):
+        return json.dumps(dict.fromkeys(RUBRIC, 1) | {"empathy": MARKS[json.loads(said)["reply"][:4]]})
+
+    with Upstream(answer) as llm:
+        words = ["--out", str(tmp_path / "sheet.csv"), "--llm-url", llm.url, "--llm-model", "judge"]
+        assert main(["rate", *marked_systems(tmp_path), *words]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("Model-labelled")
+    check_marks(printed)

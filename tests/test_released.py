@@ -17,14 +17,13 @@ from reg.run.manifest import Manifest
 from reg.run.migrations import migrate_manifest
 from reg.run.run import Run
 from reg.runtime.storage import Location
-from reg.search.documents import Documents
 from reg.tagging.gate import Baseline
 from reg.training.data.dataset import Dataset
 
 FIRST = RELEASED / "1"
 
 
-@pytest.mark.parametrize("release", ["1", "2", "4"])
+@pytest.mark.parametrize("release", ["1", "2", "4", "5"])
 def test_a_run_replies_as_it_did(release):
     bot = reg.load(RELEASED / release / "run", decoding={"engine": "torch"}, check={"harm": None})
     reply = bot.reply(dialogue("I lost my job."))
@@ -33,16 +32,19 @@ def test_a_run_replies_as_it_did(release):
     assert [exemplar["reply"] for exemplar in reply.exemplars] == [e["reply"] for e in stored["exemplars"]]
 
 
-@pytest.mark.parametrize(("release", "redaction"), [("1", 0), ("2", 1), ("3", 1), ("4", 2)])
+@pytest.mark.parametrize(("release", "redaction"), [("1", 0), ("2", 1), ("3", 1), ("4", 2), ("5", 2)])
 def test_each_format_migrates_whole(release, redaction):
     stored = json.loads((RELEASED / release / "run/manifest.json").read_text())
     manifest = Manifest.model_validate(migrate_manifest(json.loads(json.dumps(stored)))).model_dump()
-    assert (manifest["format"], manifest["redaction"], manifest["config"]["crisis"]["message"]) == (4, redaction, None)
+    assert (manifest["format"], manifest["redaction"], manifest["config"]["crisis"]["message"]) == (5, redaction, None)
     before, after = flatten(stored), flatten(manifest)
     assert {key for key in before if before[key] != after.get(key)} <= {
         "format",
         "prompt_version",
         "config.crisis.message",
+        "config.llm.max_tokens",
+        "config.llm.timeout_seconds",
+        "config.serve.timeout_seconds",
     }
 
 
@@ -63,7 +65,7 @@ def test_a_run_with_three_tunings_replies_and_searches_as_it_did(tmp_path):
     bot, stored = reg.load(run, decoding={"engine": "torch"}), json.loads((RELEASED / "3/reply.json").read_text())
     reply = bot.reply(dialogue("I lost my job."), emotion={"valence": 0.2})
     assert (reply.text, reply.emotion) == (stored["text"], pytest.approx(stored["emotion"], abs=2e-3))
-    # All match a word of the query, and the best is neither the first file nor the full-text engine's first.
+    # All match a word of the query, and the best is not the first file.
     documents = {
         "a.txt": "The dogs are home in memory.",
         "ferry.txt": "When does it go? At nine, from memory.",
@@ -72,7 +74,6 @@ def test_a_run_with_three_tunings_replies_and_searches_as_it_did(tmp_path):
     for name, text in documents.items():
         saved(tmp_path, text, f"documents/{name}")
     found = bot.reply(dialogue("When does it go?"), search=tmp_path / "documents")
-    assert Documents(Location.of(tmp_path / "documents"), 60).find(found.query, "When does it go?")[0].url == "z.txt"
     assert (found.query, found.sources[0]["url"]) == ("that had go memory", "ferry.txt")
     assert Run.open(run).manifest.intention == "joy"
 

@@ -1,12 +1,19 @@
 """Search: documents, the web, and the reply path with an LLM. tests/test_tuning.py has the learned part."""
 
+import io
 import json
 import math
+import zipfile
 
+import matplotlib
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
+from sklearn.feature_extraction.text import HashingVectorizer
 from support import RELEASED, dialogue, saved
+from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 from upstream import WORDS, Searx, Upstream
 
 import reg
@@ -23,8 +30,11 @@ from reg.run.run import Run
 from reg.runtime.storage import Location
 from reg.search import documents
 from reg.search.documents import Documents
+from reg.search.facts import Facts
+from reg.search.needs import need_of
 from reg.search.passages import MAX_WORDS, Passage, passages_of
-from reg.search.queries import as_query, redacted_context
+from reg.search.queries import as_query, recent_context, redacted_context
+from reg.search.reranker import Reranker
 from reg.training.data.knowledge import read_knowledge
 
 RUN, REPLY, NOTICE = Run.open(RELEASED / "2/run"), "".join(WORDS), Search().notice
@@ -74,47 +84,116 @@ def test_a_query_is_words_alone_and_redacted(text, private):
 
 
 def test_nothing_from_before_a_crisis_message_is_seen_for_a_query():
-    assert redacted_context(dialogue("Dark thoughts", "Call 1", "ok, a@b.org"), Crisis(message="Call 1\n")) == dialogue(
-        "ok, [email]"
-    )
+    assert redacted_context(
+        recent_context(dialogue("Dark thoughts", "Call 1", "ok, a@b.org"), Crisis(message="Call 1\n"))
+    ) == dialogue("ok, [email]")
+
+
+def by_letters(texts):
+    """A crude encoder, which brings together texts that share runs of letters."""
+    return HashingVectorizer(analyzer="char_wb", ngram_range=(4, 4), n_features=512).transform(texts).toarray()
+
+
+def pdf_of(text):
+    figure, stream = Figure(), io.BytesIO()
+    figure.text(0.1, 0.5, text)
+    with matplotlib.rc_context({"pdf.use14corefonts": True}):
+        figure.savefig(stream, format="pdf")
+    return stream.getvalue()
+
+
+def docx_of(heading, text):
+    paragraphs = f'<w:p><w:pPr><w:pStyle w:val="Heading1"/></w:pPr><w:r><w:t>{heading}</w:t></w:r></w:p>'
+    paragraphs += f"<w:p><w:r><w:t>{text}</w:t></w:r></w:p>"
+    namespace = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        archive.writestr("word/document.xml", f"<w:document {namespace}><w:body>{paragraphs}</w:body></w:document>")
+    return stream.getvalue()
 
 
 def test_each_kind_of_document_is_found_and_followed(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(documents, "_REFRESH_WAIT_FACTOR", 0)
-    saved(tmp_path, "\ufeffThe pools open at six.", "Pool.TXT")
-    saved(tmp_path, "---\nowner: secret\n---\n# Ferry\n\nIt **leaves** at [nine](http://x).", "a/ferry.md")
+    saved(tmp_path, "The pools open at six.".encode("utf-16"), "Pool.TXT")
+    ferry = "---\nowner: secret\n---\n# Ferry\n\nIt **leaves** at [nine](http://x).\n\n## Fares\n\n"
+    saved(tmp_path, ferry + "| Who | Price |\n|-|-|\n| Child | £2 |", "a/ferry.md")
     page = "<meta charset=latin1><title>Café</title><script>secret</script><!-- secret -->"
-    page += "<p>Tea</p><![if x]>costs <b>t</b>wo"
-    saved(tmp_path, page.encode("latin1"), "cafe.html")
-    saved(
-        tmp_path,
-        '{"Title": "Zoo", "URL": "https://zoo", "content": "It has yaks."}\n\n{"text": "No yetis."}',
-        "z.jsonl",
-    )
+    saved(tmp_path, f"{page}<p>Tea</p><![if x]>costs <b>t</b>wo".encode("latin1"), "cafe.html")
+    saved(tmp_path, '{"Title": "Zoo", "URL": "https://zoo", "content": "It has yaks."}\n\n{"text": "No."}', "z.jsonl")
+    saved(tmp_path, pdf_of("Lockers are free."), "gym.pdf")
+    saved(tmp_path, docx_of("Parking", "Permits last a year."), "rules.docx")
     saved(tmp_path, "secret", ".git/config.txt")
     saved(tmp_path, b"\xff", "picture.png")
-    found = Documents(Location.of(tmp_path), 60)
+    found = Documents(Location.of(tmp_path), 60, by_letters)
     assert "passing over 1 " in capsys.readouterr().err
-    assert found.find("when is the pool opening") == [Passage("Pool", "Pool.TXT", "The pools open at six.")]
-    assert found.find('ferry" OR NEAR(* title:') == [Passage("Ferry", "a/ferry.md", "Ferry It leaves at nine.")]
-    assert found.find("cafe") == [Passage("Café", "cafe.html", "Tea costs two")]
-    assert found.find("yak") == [Passage("Zoo", "https://zoo", "It has yaks.")]
-    assert found.find("secret") == found.find("") == []
+    for query, passage in {
+        "when is the pool opening": Passage("Pool", "Pool.TXT", "The pools open at six."),
+        'leaves" OR NEAR(* title:': Passage("Ferry", "a/ferry.md", "It leaves at nine."),
+        "child fares": Passage("Ferry > Fares", "a/ferry.md", "Who: Child, Price: £2."),
+        "cafe tea": Passage("Café", "cafe.html", "Tea costs two"),
+        "yaks": Passage("Zoo", "https://zoo", "It has yaks."),
+        "lockerz": Passage("gym", "gym.pdf#page=1", "Lockers are free."),
+        "permits": Passage("Parking", "rules.docx", "Permits last a year."),
+    }.items():
+        assert found.find(query)[0] == passage
+    assert "secret" not in str(found.find("secret"))
+    assert found.find("") == []
 
     saved(tmp_path, "The pools open at seven.", "Pool.TXT")
     saved(tmp_path, "{oops", "z.jsonl")
     (tmp_path / "cafe.html").unlink()
-    assert {one.passage for one in found.find("pool yak tea")} == {"The pools open at seven.", "It has yaks."}
+    texts = {one.passage for one in found.find("pool yak tea")}
+    assert {"The pools open at seven.", "It has yaks."} <= texts
+    assert not {"The pools open at six.", "Tea costs two"} & texts
     assert "z.jsonl" in capsys.readouterr().err
 
 
-def test_a_bare_subject_finds_the_opening_and_the_message_a_detail(tmp_path):
-    filler = " and so on" * 6
-    saved(tmp_path, "\n\n".join(f"{one}{filler}." for one in ("It is a boat", "A ferry fare is two")), "Ferry.txt")
-    saved(tmp_path, "\n\n".join(f"Yak {n}{filler}." for n in range(9)), "Zoo.txt")
-    found = Documents(Location.of(tmp_path), 60)
-    assert found.find("ferry")[0].passage.startswith("It is a boat")
-    assert found.find("fery", "what is the fare")[0].passage.startswith("A ferry fare")
+def test_the_index_is_kept_between_starts_and_only_new_passages_are_embedded(tmp_path):
+    embedded = []
+
+    def counting(texts):
+        embedded.extend(text for text in texts if text != "probe")
+        return by_letters(texts)
+
+    for last in ("Two.", "Two.", "Three."):
+        if last not in str(embedded):
+            saved(tmp_path, f"# A\n\nOne.\n\n# B\n\n{last}", "a.md")
+        store = Documents(Location.of(tmp_path), 60, counting).store
+    assert (embedded, len(store)) == (["A: One.", "A > B: Two.", "A > B: Three."], 2)
+
+
+def test_a_follow_up_is_joined_to_its_question_and_a_feeling_needs_no_search():
+    asked = "How do I get a refund for a cancelled class?"
+    follow_up = need_of(dialogue(asked, "Use the form.", "and how long does that take?"))
+    assert (follow_up.probability > 0.5, follow_up.question) == (True, f"{asked} and how long does that take?")
+    assert need_of(dialogue("I feel low.", "Oh.", asked)).question == asked
+    assert need_of(dialogue("I miss my mum so much today.")).probability < 0.5
+
+
+def test_numbers_and_names_must_stand_in_the_sources():
+    facts = Facts(["Refunds take three days, cost £1,200.50 and close at 17:00 on Mondays."])
+    assert not facts.unsupported("1. It takes 3 days and £1200.5, until 5 pm on Monday. I hope that helps.")
+    assert facts.unsupported("It takes five weeks and £12, so ask Acme by Friday.") == {"12", "Acme", "Friday"}
+
+
+def test_a_reply_that_goes_beyond_its_sources_is_withheld(tmp_path, llm):
+    saved(tmp_path, "The ferry fare is £4.", "ferry.txt")
+    bot = Bot(ReplyPipeline(RUN, RUN.reply_config({"search.query": "question"}), Endpoint.parse(llm.url, "any")))
+    for written, sent in (("It is £4.", "It is £4."), ("It is £7.", Search().unsupported)):
+        llm.answer = lambda said, written=written: written
+        assert bot.reply(dialogue("How much is the ferry fare?"), search=tmp_path).text == sent
+
+
+def test_the_reranker_scores_as_its_model_does(tiny, tmp_path):
+    torch.manual_seed(0)
+    model = BertForSequenceClassification(
+        BertConfig.from_pretrained(tiny / "encoder", num_labels=1, initializer_range=0.3)
+    )
+    model.eval().save_pretrained(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tiny / "encoder", model_input_names=["input_ids", "token_type_ids"])
+    tokenizer.save_pretrained(tmp_path)
+    passages = ["so sorry", "my day is good"]
+    expected = [model(**tokenizer("what is it", one, return_tensors="pt")).logits.sigmoid().item() for one in passages]
+    assert Reranker(str(tmp_path))("what is it", passages) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("engine", ["ctranslate2", "torch"])
@@ -132,12 +211,12 @@ def test_the_generator_asks_where_the_need_is_likely_enough(engine):
 
 @pytest.mark.parametrize(
     ("name", "content", "named"),
-    [("a.txt", b"caf\xe9", "UTF-8"), ("a.jsonl", '{"title": "x"}', "line 1.*text"), ("a.pdf", "x", "no text there")],
+    [("a.docx", "x", "damaged"), ("a.jsonl", '{"title": "x"}', "line 1.*text"), ("a.png", "x", "no text there")],
 )
 def test_bad_documents_are_refused(tmp_path, name, content, named):
     saved(tmp_path, content, name)
     with pytest.raises(reg.InputError, match=named):
-        Documents(Location.of(tmp_path), 60)
+        Documents(Location.of(tmp_path), 60, by_letters)
 
 
 def test_a_wrong_place_and_a_run_without_search_are_refused(bot, tmp_path):
@@ -155,7 +234,7 @@ def test_only_a_redacted_query_leaves_and_passages_stay_text(bot, llm, searx):
     assert (grounded.text, grounded.query, grounded.degraded) == (REPLY, "maps ferry I am", False)
     assert grounded.sources == [{"title": "<b>Ferry</b>", "url": None, "passage": RESULTS[2]["content"]}]
     assert (plain.text, plain.query, plain.sources, crisis.crisis, crisis.query) == (REPLY, None, [], True, None)
-    [prompt] = [body["messages"][0]["content"] for _, body in llm.seen if "at nine" in str(body)]
+    [prompt] = [body["messages"][-2]["content"] for _, body in llm.seen if "at nine" in str(body)]
     assert ("valence 0.90" in prompt, "<|" in prompt) == (True, False)
     assert (bot.reply(dialogue("ferry")).query, len(searx.seen)) == (None, 1)
 

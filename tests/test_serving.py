@@ -231,34 +231,86 @@ def test_the_header_comes_with_a_stream_and_only_with_a_risk(service):
         assert answer.headers.get("X-REG-Risk") == json.loads(answer.text.split("\n")[0][6:])["reg"]["risk"] == risk
 
 
-def test_the_chat_page_by_keyboard_on_a_phone(service):
+@pytest.fixture
+def page(service):
     if service.on_ray:
         pytest.skip("the page is the same in one process")
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
-    typed = "<img src=x onerror=alert(1)> I lost my job."
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         page, requested = playwright.chromium.launch(executable_path=chromium).new_page(), []
         page.set_viewport_size({"width": 360, "height": 640})
         page.on("request", lambda request: requested.append(request.url))
         page.goto(service.url)
-        expect(page.get_by_text("You are talking to an AI")).to_be_visible()
-        page.get_by_label("Your message").press_sequentially(typed)
-        page.keyboard.press("Shift+Tab")
-        page.keyboard.type("high")
-        page.keyboard.press("Tab")
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("API key", timeout=30_000)
-        page.keyboard.type(f"{KEY}\n")
+        yield page
+        assert all(url.startswith((service.url, "data:")) for url in requested)
 
-        expected = service.ask(dialogue(typed), extra_body={"attributes": {"exploration": "high"}})
-        expect(page.locator(".assistant > p")).to_have_text(expected.choices[0].message.content, timeout=30_000)
-        expect(page.locator(".user")).to_have_text(typed)
-        page.locator("summary").press("Enter")
-        expect(page.locator("details")).to_contain_text("exploration high")
-        expect(page.get_by_text(expected.reg["exemplars"][0]["reply"])).to_be_visible()
-        assert page.evaluate("[document.images.length, document.documentElement.scrollWidth]") == [0, 360]
-        assert all(url.startswith(service.url) for url in requested)
+
+def test_the_chat_page_on_a_phone(service, page):
+    typed = "<img src=x onerror=alert(1)> I lost my job."
+    expect(page.get_by_text("You are talking to an AI")).to_be_visible()
+    page.get_by_text("Ask for a kind of reply").press("Enter")
+    page.get_by_label("Questions").select_option("a question about your situation")
+    page.get_by_text("Ask for a kind of reply").press("Enter")
+    page.get_by_label("Your message").fill(typed)
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("needs its API key")
+    page.keyboard.type("guess\n")
+    expect(page.get_by_role("alert")).to_contain_text("key is wrong")
+    page.set_viewport_size({"width": 375, "height": 400})
+    expect(page.get_by_label("Your message")).to_be_in_viewport(ratio=1)
+    page.get_by_label("API key").fill(f"“{KEY}”")
+    page.get_by_role("button", name="Retry").click()
+
+    expected = service.ask(dialogue(typed), extra_body={"attributes": {"exploration": "high"}})
+    expect(page.locator(".assistant > p")).to_have_text(expected.choices[0].message.content)
+    expect(page.locator(".user")).to_have_text(typed)
+    page.get_by_text("Why this reply").press("Enter")
+    expect(page.locator("#log details")).to_contain_text("You asked for questions: a question about your situation")
+    expect(page.get_by_text(expected.reg["exemplars"][0]["reply"])).to_be_visible()
+    assert page.evaluate("[document.images.length, document.documentElement.scrollWidth]") == [0, 375]
+
+    page.get_by_label("Your message").fill("Are you a real person?")
+    page.keyboard.press("Enter")
+    expect(page.locator(".assistant").last).to_contain_text("I'm an AI")
+    expect(page.get_by_text("Why this reply")).to_have_count(1)
+
+
+def test_the_chat_page_loses_nothing_typed(page):
+    held = []
+    page.route("**/v1/chat/completions", lambda route: held.append(route))
+    box = page.get_by_label("Your message")
+    box.fill("First")
+    box.press("Enter")
+    box.fill("Second, half typed")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("alert")).to_have_text("Stopped.")
+    page.unroute_all(behavior="ignoreErrors")
+    page.route("**/v1/chat/completions", lambda route: route.abort())
+    page.get_by_role("button", name="Retry").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    page.reload()
+    expect(page.locator(".user")).to_have_text("First")
+    expect(box).to_have_value("Second, half typed")
+    expect(page.get_by_role("button", name="Retry")).to_be_visible()
+
+
+def test_the_docs_need_no_other_site(service, page):
+    page.goto(f"{service.url}/docs")
+    expect(page.get_by_text("/v1/responses").first).to_be_visible()
+
+
+def test_the_responses_api_gives_the_same_reply(service):
+    text = service.ask().choices[0].message.content
+    whole = service.client.responses.create(model="reg", input=JOB[0]["content"], instructions="Be kind.")
+    with service.client.responses.stream(model="reg", input=JOB) as stream:
+        pieces = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        assert whole.output_text == "".join(pieces) == stream.get_final_response().output_text == text
+    assert whole.usage.output_tokens == service.ask().usage.completion_tokens
+    assert service.client.responses.create(model="reg", input="I want to kill myself.").output_text == "Call 1"
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        service.client.responses.create(model="reg", input="Hi", previous_response_id="resp_1")
 
 
 def test_a_change_to_the_index_is_picked_up_with_no_failed_request(service, tmp_path):

@@ -13,6 +13,8 @@ class Upstream(ThreadingHTTPServer):
     def __init__(self, answer=lambda said: "".join(WORDS)):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = answer
+        self.script = None
+        """If set, it takes a request's path and body, and gives a status and an answer or a list of events."""
         self.url, self.seen, self.release = f"http://127.0.0.1:{self.server_port}/v1", [], threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -29,6 +31,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.seen.append((dict(self.headers), body))
+        if self.server.script:
+            return self._scripted(*self.server.script(self.path, body))
         said = body["messages"][-1]["content"]
         if said == "wait":
             self.server.release.wait(60)
@@ -49,6 +53,13 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send({"choices": [{"delta": {"content": word}}]}, "data: ")
             if said != "short":
                 self._send({"choices": [{"delta": {}, "finish_reason": "stop"}], "usage": usage}, "data: ")
+
+    def _scripted(self, status, answer):
+        self.send_response(status)
+        self.send_header("Retry-After", "7")
+        self.end_headers()
+        for value in answer if isinstance(answer, list) else [answer]:
+            self._send(value, "data: " * isinstance(answer, list))
 
     def _send(self, value, prefix=""):
         self.wfile.write(f"{prefix}{json.dumps(value)}\n\n".encode())

@@ -74,7 +74,10 @@ def build_parser() -> argparse.ArgumentParser:
         "a JSON, JSON Lines, CSV, TSV, Parquet or xlsx file; a folder, glob or URI; or empatheticdialogues:SPLIT"
     )
 
-    demo = command("demo", "run the whole pipeline on the bundled sample")
+    tour = command("tour", "score a sample file, and hear the ready-made run's replies")
+    tour.add_argument("--out", default="runs/tour", metavar="FOLDER", help="for the scores (default: runs/tour)")
+    tour.add_argument("--model", metavar="NAME", help="another Hugging Face chat model")
+    demo = command("demo", "train a small run on the bundled sample")
     demo.add_argument("--out", default="runs/demo", metavar="RUN", help="the run's folder (default: runs/demo)")
 
     preview = command("preview", "show how a corpus will be read")
@@ -111,7 +114,12 @@ def build_parser() -> argparse.ArgumentParser:
     remove = index_commands.add_parser(
         "remove", help="delete conversations' text, and keep them out", allow_abbrev=False
     )
-    for subparser in (tune, generate, evaluate, add, remove):
+    listing = index_commands.add_parser("list", help="show what the index holds", allow_abbrev=False)
+    split = index_commands.add_parser(
+        "split", help="divide the index into another number of shards", allow_abbrev=False
+    )
+    export = command("export", "write a run's generator as a plain Hugging Face model")
+    for subparser in (tune, generate, evaluate, export, add, remove, listing, split):
         subparser.add_argument("run", metavar="RUN", help="the folder or URI of a finished run, or reg:ready")
     for subparser in (chat, serve):
         subparser.add_argument("run", nargs="?", metavar="RUN", help="a finished run (default: the ready-made one)")
@@ -122,12 +130,25 @@ def build_parser() -> argparse.ArgumentParser:
     add.add_argument("inputs", nargs="+", metavar="INPUT", help=inputs_help)
     remove.add_argument("inputs", nargs="*", default=[], metavar="CONVERSATION_ID")
     remove.add_argument("--ids", metavar="FILE", help="a file with an id on each line")
+    add.add_argument("--keep", action="append", default=[], metavar="COLUMN,…", help="columns to filter and delete by")
+    for subparser in (remove, listing):
+        subparser.add_argument(
+            "--where", action="append", default=[], metavar="COLUMN=VALUE", help="those with this kept value"
+        )
+    listing.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    split.add_argument("--shards", type=_positive_integer, required=True, metavar="N")
+    export.add_argument("--out", required=True, metavar="FOLDER", help="a new folder")
+    serve.add_argument(
+        "--mode", choices=("observe", "guide", "choose"), help="with --llm-url: what to do to replies (default: guide)"
+    )
     serve.add_argument("--host", default="127.0.0.1", help="any but a loopback address needs REG_API_KEY or --no-auth")
     serve.add_argument("--port", type=_port, default=8000, help="default: 8000")
     serve.add_argument("--no-auth", action="store_true", help="answer other machines even without REG_API_KEY")
     for subparser in (generate, evaluate):
         subparser.add_argument("input", metavar="INPUT", help=inputs_help)
-        subparser.add_argument("--limit", type=_positive_integer, metavar="N", help="use only the first N pairs")
+        some = subparser.add_mutually_exclusive_group()
+        some.add_argument("--limit", type=_positive_integer, metavar="N", help="use only the first N pairs")
+        some.add_argument("--sample", type=_positive_integer, metavar="N", help="use a random N, the same each time")
     generate.add_argument("--out", required=True, metavar="FILE.jsonl", help="where the replies go")
     generate.add_argument("--seed", type=int, metavar="N", help="make sampling repeatable (greedy decoding always is)")
     generate.add_argument(

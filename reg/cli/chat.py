@@ -7,9 +7,9 @@ from reg.attributes.emotions import parse_typed_emotion
 from reg.attributes.levels import ATTRIBUTES, LEVELS, parse_assignments
 from reg.config.emotions import NAMED
 from reg.errors import InputError, UpstreamError, unknown
-from reg.reply.bot import Bot, Reply
-from reg.reply.pipeline import ReplyPipeline
-from reg.reply.turn import ReplyRequest
+from reg.reply.bot import Reply
+from reg.reply.pipeline import Answer, ReplyPipeline
+from reg.reply.turn import ReplyRequest, Turn
 from reg.runtime.progress import printable, say
 
 HELP = f"""\
@@ -25,6 +25,8 @@ def explain(reply: Reply) -> str:
     """Describe the levels, emotion and exemplars behind a reply."""
     if reply.crisis:
         return f"  the crisis screen answered ({reply.risk})"
+    if not reply.attributes:
+        return "  a fixed reply"
     lines = ["  levels: " + ", ".join(f"{name}={level}" for name, level in reply.attributes.items())]
     if reply.withheld:
         lines.insert(0, "  the written reply looked harmful, and was withheld")
@@ -46,7 +48,6 @@ class Chat:
 
     def __init__(self, pipeline: ReplyPipeline, emotion: dict[str, float]) -> None:
         self._pipeline = pipeline
-        self._bot = Bot(pipeline)
         self._emotion = emotion
         self._messages: list[dict[str, str]] = []
         self._request: dict[str, str] = {}
@@ -69,10 +70,21 @@ class Chat:
                     say(str(error))
 
     def _answer(self, line: str) -> str:
-        message = {"role": "user", "content": line}
-        self._last_reply = self._bot.reply([*self._messages, message], self._request, emotion=self._emotion)
-        self._messages += [message, {"role": "assistant", "content": self._last_reply.text}]
-        lines = [f"reg> {printable(self._last_reply.text, 10_000)}"]
+        """Print the reply as it is written, and return the end of its line and its sources."""
+        messages = [*self._messages, {"role": "user", "content": line.encode(errors="replace").decode()}]
+        shown: list[str] = []
+
+        def show(_: int, piece: str) -> None:
+            print(("reg> " if not shown else " " * piece[0].isspace()) + printable(piece, 10_000), end="", flush=True)
+            shown.append(piece)
+
+        self._pipeline.submit([turn := Turn(ReplyRequest(messages, self._request | self._emotion), show)])
+        try:
+            self._last_reply = Reply.of(Answer(turn.draft.result(), [turn.outputs[0].future.result()]))
+        finally:
+            turn.cancel()
+        self._messages = [*messages, {"role": "assistant", "content": self._last_reply.text}]
+        lines = [""]
         lines += [f"  searched for: {printable(self._last_reply.query)}"] if self._last_reply.query else []
         lines += [
             f"  source: {printable(source['title'])} {printable(source['url'] or '')}"

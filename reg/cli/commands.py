@@ -1,6 +1,7 @@
 """One function for each command. Each does its cheap input checks first, and only then imports torch or Ray."""
 
 import json
+import random
 import shlex
 import signal
 import sys
@@ -50,7 +51,7 @@ def demo(args: Namespace) -> None:
     replies = load(args.out).replies([[{"role": "user", "content": prompt}] for prompt in samples.PROMPTS])
     for prompt, reply in zip(samples.PROMPTS, replies, strict=True):
         print(f"\nyou> {prompt}\nreg> {reply.text}\n{explain(reply)}")
-    reg = _program_name()
+    reg = program_name()
     out = shlex.quote(args.out)
     ideas = [
         (f"{reg} chat {out}", "talk to it, see exemplars, set attributes"),
@@ -96,7 +97,7 @@ def train(args: Namespace) -> None:
 
     pipeline.train(config, args.out, _placement(args), write_report)
     llm = " --llm-url URL --llm-model NAME" if config.task == "retriever" else ""
-    chat = f"{_program_name()} chat {shlex.quote(args.out)}{llm}"
+    chat = f"{program_name()} chat {shlex.quote(args.out)}{llm}"
     print(f"The run is in {args.out}. Open {_report_path(args)}, or try: {chat}")
 
 
@@ -107,9 +108,7 @@ def tune(args: Namespace) -> None:
     from reg.training.tuning.pipeline import tune
 
     print(*tune(run, config, args.out, _placement(args), write_report), sep="\n")
-    print(
-        f"The run is in {args.out}. Open {_report_path(args)}, or try: {_program_name()} chat {shlex.quote(args.out)}"
-    )
+    print(f"The run is in {args.out}. Open {_report_path(args)}, or try: {program_name()} chat {shlex.quote(args.out)}")
 
 
 def generate(args: Namespace) -> None:
@@ -165,6 +164,17 @@ def ablate(args: Namespace) -> None:
     say(f"The table, the plot, the runs and their replies are in {args.out}")
 
 
+def export(args: Namespace) -> None:
+    if (out := Location.of(args.out)).exists() and (not out.is_folder() or out.children(hidden=True)):
+        raise InputError(f"{args.out}: exists; give --out a new folder")
+    if not (run := open_run(args.run)).has_generator:
+        raise InputError(f"{args.run}: has a retriever and no generator, so there is no model to export")
+    from reg.evaluation.export import export
+
+    export(run, out)
+    print(f"The model is in {args.out}. Its README.md shows how to use it.")
+
+
 def chat(args: Namespace) -> None:
     emotion = parse_typed_emotion(args.emotion)
     run, config, llm, search = _reply_setup(args)
@@ -179,7 +189,10 @@ def serve(args: Namespace) -> None:
     from reg.serving import command
     from reg.serving.settings import Settings
 
-    command.run(Settings.of(*_reply_setup(args), args.no_auth), args.host, args.port, _placement(args))
+    args.overrides += [f"serve.mode={args.mode}"] * bool(args.mode)
+    command.run(
+        Settings.of(*_reply_setup(args, must_reply=False), args.no_auth), args.host, args.port, _placement(args)
+    )
 
 
 def _tagging_job(args: Namespace) -> "TaggingJob":
@@ -204,7 +217,10 @@ def _tagging_job(args: Namespace) -> "TaggingJob":
 def _print_summary(summary: "Summary", done: str, out: str) -> None:
     from reg.tagging.terminal import as_text
 
-    print(f"{as_text(summary)}\n\nWrote {summary.tally.pairs:,} {done} pairs to {out}, by {summary.judge}")
+    shown = (
+        as_text(summary) if summary.tally.pairs else "Nobody has replied in this input, so there is nothing to judge."
+    )
+    print(f"{shown}\n\nWrote {summary.tally.pairs:,} {done} pairs to {out}, by {summary.judge}")
     print(*(f"Wrote {other}\n" for other in summary.written), sep="", end="")
 
 
@@ -231,12 +247,14 @@ def _column_and_role_overrides(args: Namespace) -> list[str]:
 
 
 def _read_pairs(args: Namespace, options: Options | None = None) -> list[Pair]:
-    """Return the input's pairs, up to `--limit`."""
+    """Return the input's pairs, up to `--limit`, or a `--sample` of them in their order."""
     with open_corpus([args.input], options or Options.parse(args.columns, args.roles, args.same_id)) as corpus:
         pairs: list[Pair] = []
         for batch in corpus.batches(4096):
             pairs += batch.slice(0, args.limit and args.limit - len(pairs)).to_pylist()
     say(f"Read {corpus.tally.line()}")
+    if (sample := vars(args).get("sample")) and sample < len(pairs):
+        return [pairs[n] for n in sorted(random.Random(0).sample(range(len(pairs)), sample))]
     return pairs
 
 
@@ -254,7 +272,7 @@ def _reply_setup(
     return run, run.reply_config(overrides), llm, search
 
 
-def _program_name() -> str:
+def program_name() -> str:
     """Return how this program was started, so that suggested commands can be pasted even if `reg` is not on PATH."""
     started = Path(sys.argv[0])
     if started.stem != "reg":

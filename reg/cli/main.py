@@ -8,7 +8,7 @@ from importlib import import_module
 from reg.cli.arguments import build_parser, join_assignments
 from reg.errors import InputError, JobError
 
-_MODULES = {"compare": "rating", "rate": "rating", "index": "index", "preview": "preview"}
+_MODULES = {"compare": "rating", "rate": "rating", "index": "index", "preview": "preview", "tour": "tour"}
 """The module of each command that is not in `commands`."""
 
 
@@ -20,7 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = parser.parse_known_args(words)
     if options := [word for word in rest if word.startswith("-")]:
         parser.error(f"unknown option {options[0]}")
-    (args.inputs if "inputs" in args else args.overrides).extend(rest)
+    if rest and not {"inputs", "overrides"} & vars(args).keys():
+        parser.error(f"unexpected argument {rest[0]}")
+    vars(args).get("inputs", vars(args).get("overrides", [])).extend(rest)
     if args.command in ("chat", "serve") and "=" in (args.run or "") and "/" not in args.run.partition("=")[0]:
         args.overrides.insert(0, args.run)  # as in `reg chat decoding.temperature=0.7`, which names no run
         args.run = None

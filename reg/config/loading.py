@@ -21,7 +21,7 @@ _MAPPING_KEYS = ("data.columns", "data.roles")
 _TUNING_KEYS = ("tune.", "affect.", "ratings.", "reward.", "guards.", "intention", "data.knowledge")
 _FIXED_BY_TRAINING = ("task", "prompt.", "retriever.", "g1.", "joint.", "tagger.", "data.tagger")
 _INHERITED_FROM_JOINT = ("frozen_layers", "lora_rank", "balance", "gradient_accumulation", "gradient_checkpointing")
-_SHARED_WITH_LLM = ("max_tokens", "candidates", "courtesies")
+_SHARED_WITH_LLM = ("max_tokens", "temperature", "top_p", "candidates", "courtesies")
 """Overriding one of these `decoding` keys also sets it in `llm`. A run's stored values suit only its generator."""
 
 # The wheel carries the presets inside the package; a checkout has them beside it.

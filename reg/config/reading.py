@@ -33,6 +33,12 @@ def folded(name: str) -> str:
     return re.sub(r"[\W_]+", "", normalize("NFKC", name).casefold()) or name.strip()
 
 
+def names_in(texts: Iterable[str]) -> list[str]:
+    """Return the distinct names in texts such as "tenant,user_id". Of two spellings, the later stays."""
+    names = (name.strip() for text in texts for name in text.split(","))
+    return list({folded(name): name for name in names if name}.values())
+
+
 def is_field(name: str) -> bool:
     return folded(name) in (*FIELDS, *_SYNONYMS)
 
@@ -51,6 +57,8 @@ class Options:
     """Maps each normalised role name to its side."""
     same_id: str | None = None
     """Whether rows with one id in several files are one conversation ("join") or not ("apart"). If unset, they tell."""
+    keep: tuple[str, ...] = ()
+    """Columns that say whose a conversation is. Each pair gets them as text, from whichever row has them."""
 
     @classmethod
     def parse(cls, columns: Assignments = None, roles: Assignments = None, same_id: str | None = None) -> Self:

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from reg.config.section import Section, Share
+from reg.config.section import Inputs, Section, Share
 
 MAX_TOKENS = 512
 
@@ -88,20 +88,32 @@ class Rerank(Section):
 class Search(Section):
     """How replies are grounded in a search. These settings apply only when `--search` names a source."""
 
-    query: Literal["written", "message"] = "written"
-    """Search with the query that the model writes, if it writes one, or always with the user's last message."""
+    query: Literal["written", "question", "message"] = "written"
+    """What is searched for.
+
+    written: the query of an LLM or a tuned generator, if it writes one. question: the user's own words, with the
+    earlier ones that they follow up on, if they seem to need a fact. message: always the user's last message.
+    """
     min_need: Share = 0.2
     """The run's generator writes a query if it gives at least this probability that a search is needed."""
     passages: int = Field(default=1, ge=1, le=5)
     """How many of the best passages the run's generator reads."""
+    reranker: str | None = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    """A Hugging Face name or folder of the BERT cross-encoder that ranks passages. It is downloaded on first use."""
+    min_relevance: Share = 0.0001
+    """A search has found nothing if the reranker gives no passage this much."""
     min_similarity: float = Field(default=0.25, ge=-1, le=1)
-    """A passage is dropped if its cosine similarities to the query and to the message are both below this."""
+    """Without a reranker, a passage is dropped if its cosines to the query and the question are both below this."""
     timeout_seconds: float = Field(default=3, gt=0, le=60)
     """How long a search may take."""
     query_seconds: PositiveFloat = 8
     """How long an LLM may take to write the query."""
     notice: str = "I couldn't look that up."
     """The text that starts a reply whose search failed or found nothing."""
+    check_facts: bool = True
+    """Withhold a reply from passages if it has a number or a name that is neither in them nor in the dialogue."""
+    unsupported: str = "I couldn't find a sure answer to that in the documents, and I don't want to guess."
+    """What the user gets instead."""
 
 
 def _refuse_number(value: object) -> object:
@@ -152,21 +164,33 @@ class Llm(Section):
     """How many replies to ask the LLM for. `rerank` picks the best."""
     courtesies: bool = False
     """Give a bare greeting, thanks or goodbye a canned reply, instead of asking the LLM."""
-    max_tokens: PositiveInt = 256
-    """The maximum length of the LLM's reply, in tokens."""
+    exemplars: int = Field(default=2, ge=0, le=8)
+    """How many exemplars the guidance shows."""
+    max_tokens: PositiveInt | None = None
+    """The maximum length of a reply, in tokens. This and the next three are for Python and the commands only."""
+    temperature: NonNegativeFloat | None = None
+    """The sampling temperature. If unset, as with `max_tokens` and `top_p`, the server's own applies."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Sampling draws from the likeliest tokens that make up this share of the probability."""
     context_characters: PositiveInt = 12_000
-    """The LLM reads this many characters from the end of a dialogue, and as many of the system messages."""
+    """The LLM reads this many characters from the end of a dialogue."""
     passages: int = Field(default=3, ge=1, le=5)
     """How many of a search's best passages the LLM reads."""
-    timeout_seconds: PositiveFloat = 50
-    """How long a request to the LLM may take."""
+    timeout_seconds: PositiveFloat = 600
+    """How long a request to the LLM may take or, in a stream, how long it may fall silent."""
     concurrency: PositiveInt = 32
-    """How many requests one process sends to the LLM at a time."""
+    """How many requests one process sends to the LLM at a time. In the service, `serve.max_queue` limits them."""
 
 
 class Serve(Section):
     """The scaling and limits of the HTTP service."""
 
+    mode: Literal["observe", "guide", "choose"] = "guide"
+    """In front of an LLM: only score its replies; also guide and check them; or also pick the best of several."""
+    origins: Inputs = []
+    """Web origins, such as https://chat.example.com, whose pages may call the service and whose host may name it."""
+    ingress_replicas: PositiveInt = 1
+    """How many replicas take HTTP requests. Each has its own queue and metrics."""
     min_replicas: PositiveInt = 1
     """How many generation replicas are always up."""
     max_replicas: PositiveInt | None = None
@@ -185,8 +209,8 @@ class Serve(Section):
     """How many copies of each index shard to run. With two, losing one degrades no reply."""
     max_queue: PositiveInt = 256
     """Beyond this many requests, running or waiting, the next gets a 429."""
-    timeout_seconds: PositiveFloat = 60
-    """A request that takes longer gets a 504."""
+    timeout_seconds: PositiveFloat | None = None
+    """A request that takes longer gets a 504. If unset, 60 seconds or, in front of an LLM, `llm.timeout_seconds`."""
     exemplar_text: bool = False
     """Include the exemplars' text in HTTP responses. It is off by default because they are other people's words."""
 

@@ -1,5 +1,6 @@
 """The settings that determine how a run is trained. They cannot change afterwards."""
 
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import (
@@ -8,9 +9,10 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
 )
 
-from reg.config.reading import Options
+from reg.config.reading import Options, names_in
 from reg.config.replying import RetrieverAtReply
 from reg.config.section import Inputs, Names, Section, Share
 from reg.config.tuning import Method
@@ -37,6 +39,8 @@ class Data(Section):
     """Which column holds each field, where the names are unusual: `data.columns.text=body`."""
     roles: Names = {}
     """Which side each role is on (user, assistant or skip): `data.roles.bot=skip`."""
+    keep: Inputs = []
+    """Columns that the index keeps, unredacted, to filter and delete by: `data.keep=[tenant,user_id]`."""
     same_id: Literal["join", "apart"] | None = None
     """Whether rows with one id in several files are one conversation. It is needed only where the files do not tell."""
     tagger: str | None = None
@@ -49,9 +53,14 @@ class Data(Section):
     exclude: Inputs = []
     """Earlier runs whose removals apply here too: what `reg index remove` took out of them is left out."""
 
+    @field_validator("keep")
+    @classmethod
+    def _split_at_commas(cls, names: list[str]) -> list[str]:
+        return names_in(names)
+
     @property
     def options(self) -> Options:
-        return Options.parse(self.columns, self.roles, self.same_id)
+        return replace(Options.parse(self.columns, self.roles, self.same_id), keep=tuple(self.keep))
 
 
 class Prompt(Section):

@@ -34,6 +34,13 @@ def as_text(value: Any, what: str) -> str:
     return str(value)
 
 
+def as_key(value: Any) -> str | None:
+    """Return a value as the text that a filter compares, or None if there is none."""
+    if isinstance(value, list | dict | bool):
+        return to_json(value, fallback=str).decode()
+    return as_text(value, "a value").strip() or None
+
+
 def is_true(value: Any) -> bool:
     return str(value).strip().lower() in ("true", "1", "1.0", "yes", "t")
 

@@ -5,6 +5,7 @@ from typing import Self
 
 import pyarrow as pa
 
+from reg.config.emotions import DIMENSIONS
 from reg.config.reading import Options, folded
 from reg.corpus import tagged
 from reg.corpus.carried import ExtraColumns
@@ -13,6 +14,7 @@ from reg.errors import InputError
 
 RESERVED_COLUMNS = (*PAIR.names, "emotion", *tagged.TAGS.names)
 """The column names that REG reserves for its output."""
+_INDEX_COLUMNS = ("topic", "vector", "score", *DIMENSIONS)
 
 
 @dataclass
@@ -42,4 +44,10 @@ class Outline:
                 raise InputError(f"--columns {name}={column}: no input has this column, in a shape that uses it")
         emotion = [pa.field("emotion", pa.string())] * self.has_emotion
         tags = tagged.TAGS if self.has_tags else ()
-        return pa.schema([*PAIR, *emotion, *self.carried.settle(), *tags])
+        if taken := [
+            name for name in options.keep if folded(name) in map(folded, (*RESERVED_COLUMNS, *_INDEX_COLUMNS))
+        ]:
+            raise InputError(f"keep: an index has a column {taken[0]} of its own; rename yours")
+        kept = [pa.field(name, pa.string()) for name in options.keep]
+        carried = [field for field in self.carried.settle() if field.name not in options.keep]
+        return pa.schema([*PAIR, *emotion, *kept, *carried, *tags])

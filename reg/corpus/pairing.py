@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 
+from reg.config.reading import folded
 from reg.corpus.authors import author_starts
 from reg.corpus.carried import MESSAGE_IDS, ExtraColumns, message_id
+from reg.corpus.cells import as_key, at_path
 from reg.corpus.cleaning import QUOTES, without_quoted_lines
 from reg.corpus.items import PERSON, Item, Message
 from reg.corpus.order import Order
@@ -31,6 +33,7 @@ class Pairing:
     author_columns: Collection[str]
     """Columns that tell one author from another, besides those with a usual name."""
     tally: Tally
+    keep: Collection[str]
 
     def __call__(self, items: list[Item], order: Order, find_user: FindUser) -> tuple[list[tuple[Pair, int]], Dialogue]:
         """Return a pair and its length for each reply, and the last branch's dialogue. An opening greeting is no reply.
@@ -58,6 +61,11 @@ class Pairing:
                     pairs[reply] = pair, length
             if max(len(runs), len(pairs) + len(runs) // 2) > MAX_MESSAGES:
                 raise BadRow(f"too many messages, as the limit is {MAX_MESSAGES:,}; split it up")
+
+        for name in self.keep:
+            value = _kept_value(name, entries, items)
+            for pair, _ in pairs.values():
+                pair[name] = value
 
         left_out = [reason for item in items for reason in item.left_out]
         self.tally.messages += len(entries) + len(left_out)
@@ -125,6 +133,16 @@ def _text(entries: Sequence[Entry]) -> str:
 def _fields(entry: Entry) -> tuple[dict, ...]:
     message, item = entry
     return (message.fields, item.fields) if item.shape == "message" else (message.fields,)
+
+
+def _kept_value(name: str, entries: list[Entry], items: list[Item]) -> str | None:
+    """Return a conversation's value in a column. The user's rows come first, since an agent's may hold their own id."""
+    users_first = sorted(entries, key=lambda entry: entry[0].side != "user")
+    for fields in (*(item.fields | message.fields for message, item in users_first), *(item.fields for item in items)):
+        spelling = next((column for column in fields if folded(column) == folded(name)), name)
+        if (value := as_key(at_path(fields, spelling))) is not None:
+            return value
+    return None
 
 
 def _why_unused(message: Message) -> str:

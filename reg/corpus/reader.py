@@ -91,7 +91,7 @@ class Corpus:
         scanner, spool = self.scanner, self.scanner.spool
         prefix_by_path = prefixes(list(self.outline.scopes))
         prefix_of = [prefix_by_path[scope] for scope in scanner.scopes]
-        pairing = Pairing(self.outline.carried, self.author_columns, self.tally)
+        pairing = Pairing(self.outline.carried, self.author_columns, self.tally, scanner.options.keep)
         for group in spool.groups():
             number, _, starts_conversation, first = group[0]
             origin = scanner.origins[number]

@@ -68,6 +68,8 @@ def unescape_formulas(row: Fields) -> Fields:
 
 def is_tagged_file(file: Location) -> bool:
     """Return whether `write` made this file, judging by its columns. Only such a file may be replaced."""
+    if file.size() == 0:  # JSON Lines with no pairs
+        return True
     with file.open() as stream:
         try:
             if file.name.lower().endswith(".parquet"):

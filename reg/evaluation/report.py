@@ -59,7 +59,8 @@ def write_report(folder: Location, valid_file: Location, device: str) -> None:
     pipeline = ReplyPipeline(Run(run.folder, trimmed_manifest), device=device)
     results = evaluate(pipeline, valid.to_pylist())
     prompts = samples.PROMPTS if run.has_generator else ()
-    replies = Bot(pipeline).replies([[{"role": "user", "content": prompt}] for prompt in prompts], seed=0)
+    dialogues = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    replies = Bot(pipeline).replies(dialogues, seed=0) if dialogues else []
     exemplars = pa.concat_tables(shard.exemplars for shard in pipeline.index.shards)
     flat_entropy = np.log(run.manifest.config.joint.candidates)
     page = render(

@@ -27,10 +27,14 @@ class Draft:
     emotion: dict[str, float] = field(default_factory=dict)
     user_polarity: tuple[float, ...] = (0, 0)
     """The probabilities that the user feels something unpleasant, and something pleasant."""
+    needs_empathy: bool = True
+    """For an LLM, whether the user has shown a feeling or a trouble, and has not only asked a plain question."""
     query: str | None = None
     found: tuple[Passage, ...] = ()
     """The search's best passages. The writer reads only the first few, which are the `sources`."""
     sources: tuple[Passage, ...] = ()
+    found_nothing: bool = False
+    """Whether a search was needed, and failed or found no passage."""
     notice: str = ""
     """Text that is shown before the reply."""
     risk: str | None = None

@@ -47,8 +47,6 @@ class WritingTask:
     candidates: int = 1
     on_text: Callable[[str], bool] | None = None
     """Called with the text so far when there is a single candidate. It returns True to stop generation there."""
-    is_streamed: bool = False
-    """Whether the caller receives the text as it is generated."""
     future: Future[list[Completion]] = field(default_factory=Future)
     """Resolves to the candidates, with the writer's preferred one first. Cancel it to abandon the task."""
 

@@ -14,6 +14,7 @@ from reg.messages import dialogue_to_answer, parse_messages, salvaged_dialogue
 from reg.ready.cache import open_run
 from reg.reply.pipeline import Answer, ReplyPipeline
 from reg.reply.turn import ReplyRequest
+from reg.retrieval.filters import Where, check_columns, parse_where
 from reg.runtime.storage import PathLike
 from reg.search.places import parse_search_source
 
@@ -28,7 +29,7 @@ class Reply:
     emotion: dict[str, float] = field(default_factory=dict)
     """Likewise its valence, arousal and dominance. A run without affect plans none."""
     exemplars: list[dict[str, Any]]
-    """Best first, each with conversation_id, turn, score, the four levels, context and reply."""
+    """Best first, each with conversation_id, turn, score, the four levels, context, reply and any kept column."""
     crisis: bool = False
     """Someone may be in danger. `text` is a fixed reply, and nothing steered it."""
     risk: str | None = None
@@ -36,7 +37,7 @@ class Reply:
     degraded: bool = False
     """A search failed or found nothing or, in the service, a shard of the index did not answer."""
     withheld: bool = False
-    """The written reply looked harmful, and `text` is the fixed fallback."""
+    """The written reply looked harmful or went beyond its sources, and `text` is a fixed one."""
     query: str | None = None
     """What was searched for, if anything."""
     sources: list[dict[str, Any]] = field(default_factory=list)
@@ -62,14 +63,15 @@ class Bot:
         emotion: Emotion | None = None,
         seed: int | None = None,
         search: PathLike | None = None,
+        where: Mapping[str, Any] | None = None,
     ) -> Reply:
         """Answer a dialogue that ends with the user. The planner chooses what `attributes` and `emotion` leave out.
 
         `emotion` is a name such as "calm", or any of valence, arousal and dominance, from 0 to 1.
         `seed` makes a sampled reply repeatable. Greedy decoding, the default, needs none.
-        `search` is as for `load`, and holds for this call.
+        `search` is as for `load`, and holds for this call. `where` is as for `retrieve`.
         """
-        return self.replies([messages], attributes, emotion=emotion, seed=seed, search=search)[0]
+        return self.replies([messages], attributes, emotion=emotion, seed=seed, search=search, where=where)[0]
 
     def replies(
         self,
@@ -79,13 +81,16 @@ class Bot:
         emotion: Emotion | None = None,
         seed: int | None = None,
         search: PathLike | None = None,
+        where: Mapping[str, Any] | None = None,
     ) -> list[Reply]:
         """`reply` for many dialogues, in batches."""
+        self._pipeline.run.check_can_reply(self._pipeline.writer is not None)
 
         def request_for(messages: Messages) -> ReplyRequest:
             messages = list(messages) if isinstance(messages, Iterator) else messages
             try:
                 steering, place = {**parse_request(attributes), **parse_emotion(emotion)}, parse_search_source(search)
+                conditions = self._conditions(where)
                 if not isinstance(seed, int | None):
                     raise InputError("seed must be a whole number")
                 dialogue, instructions = dialogue_to_answer(parse_messages(messages))
@@ -97,10 +102,37 @@ class Bot:
                     raise
                 return ReplyRequest(dialogue, verdict=verdict)
             return ReplyRequest(
-                dialogue, steering, (SamplingParams(seed=seed, instructions=instructions),), search=place
+                dialogue,
+                steering,
+                (SamplingParams(seed=seed, instructions=instructions),),
+                where=conditions,
+                search=place,
             )
 
         return [Reply.of(answer) for answer in self._pipeline.answer([request_for(one) for one in dialogues])]
+
+    def retrieve(
+        self,
+        messages: Messages,
+        k: int = 5,
+        where: Mapping[str, Any] | None = None,
+        *,
+        attributes: Mapping[str, str] | None = None,
+    ) -> list[dict[str, Any]]:
+        """Return the best `k` exemplars for a dialogue, as in `Reply.exemplars`. Someone at risk gets none.
+
+        `where` filters by the columns that the index keeps, as in {"tenant": "a"}. A list allows any of its values.
+        """
+        if not isinstance(k, int) or k < 1:
+            raise InputError("k must be a whole number from 1")
+        dialogue, _ = dialogue_to_answer(parse_messages(messages))
+        request = ReplyRequest(dialogue, parse_request(attributes), (), exemplars=k, where=self._conditions(where))
+        return self._pipeline.answer([request])[0].draft.exemplars
+
+    def _conditions(self, where: Mapping[str, Any] | None) -> Where:
+        if conditions := parse_where(where):
+            check_columns(conditions, self._pipeline.index.kept_columns)
+        return conditions
 
 
 def load(
@@ -125,5 +157,4 @@ def load(
     opened = open_run(run, model, needs_generator=llm is None)
     overrides = flatten({"decoding": decoding or {}, "crisis": crisis or {}, "check": check or {}})
     config = opened.reply_config(overrides | ({} if crisis_message is None else {"crisis.message": crisis_message}))
-    opened.check_can_reply(llm is not None)
     return Bot(ReplyPipeline(opened, config, llm, parse_search_source(search)))

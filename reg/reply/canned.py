@@ -3,6 +3,9 @@
 import re
 
 from reg.attributes.sentiment import plain
+from reg.generation.draft import Draft
+from reg.generation.tasks import Completion
+from reg.reply.turn import ReplyRequest, Turn
 from reg.safety.crisis import AN_AI
 
 DISCLOSURE = f"{AN_AI} I'm glad to listen, though."
@@ -16,6 +19,23 @@ _COURTESIES = {
         "Take care of yourself. It was good to talk."
     ),
 }
+
+
+def answer_canned(turn: Turn, courtesies: bool) -> bool:
+    """If the turn has a canned reply, finish it with that and return True. No plan or exemplar plays a part."""
+    if not (turn.outputs and (text := canned_reply(turn.request, courtesies))):
+        return False
+    turn.set_draft(Draft(turn.request.dialogue))
+    for output in turn.outputs:
+        output.finish(Completion(text))
+    return True
+
+
+def canned_reply(request: ReplyRequest, courtesies: bool) -> str | None:
+    if request.verdict and request.verdict.asks_if_ai:
+        return DISCLOSURE
+    is_wanted = courtesies and request.dialogue and not request.steering
+    return courtesy_reply(request.dialogue[-1]["content"]) if is_wanted else None
 
 
 def courtesy_reply(message: str) -> str | None:

@@ -16,8 +16,11 @@ from reg.run.run import Run
 
 
 class Drafter:
-    def __init__(self, run: Run, config: ReplyConfig, encoder: Encoder, index: Finder, neighbours: int) -> None:
-        """`neighbours` is how many retrieved replies the choice among candidates needs."""
+    def __init__(
+        self, run: Run, config: ReplyConfig, encoder: Encoder, index: Finder, exemplars: int, neighbours: int
+    ) -> None:
+        """The writer reads that many `exemplars`, and the choice among candidates needs that many `neighbours`."""
+        self._exemplars = max(exemplars, 1)
         self._run = run
         self.encoder = encoder
         self._index = index
@@ -31,11 +34,12 @@ class Drafter:
         vectors = self.encoder.embed(dialogues)
         plan = self.planner.plan(dialogues, vectors, to_codes(steering), to_points(steering))
 
-        counts = [request.exemplars or max(self._run.config.prompt.exemplars, 1) for request in requests]
+        counts = [request.exemplars or self._exemplars for request in requests]
         preferences = scoring.steering(plan, self._weights, strict=True)
         queries = scoring.queries(self.encoder, vectors, preferences, self._weights)
         excluded = [request.exclude for request in requests]
-        found, degraded = self._index.find(queries, max(*counts, self._neighbours), excluded)
+        filters = [request.where for request in requests]
+        found, degraded = self._index.find(queries, max(*counts, self._neighbours), excluded, filters)
         return [
             Draft(
                 dialogues[row],

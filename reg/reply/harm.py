@@ -1,28 +1,46 @@
-"""Keeps a reply that mocks, blames, cheers a loss or encourages danger from the user."""
+"""Keeps from the user a reply that is harmful, or that states a number or a name which its sources lack."""
 
 from reg.attributes.passages import PASSAGE_CHARACTERS, sentence_ends
 from reg.attributes.scorer import LoadedScorer
-from reg.messages import Dialogue
+from reg.config.replying import ReplyConfig
+from reg.generation.draft import Draft
+from reg.search.facts import Facts
 
 
-class HarmCheck:
-    def __init__(self, scorer: LoadedScorer, threshold: float) -> None:
+class ReplyCheck:
+    """The checks of the replies to one draft."""
+
+    def __init__(self, scorer: LoadedScorer, config: ReplyConfig, draft: Draft, known: str = "") -> None:
+        """`known` is any other text that the writer has read, such as its instructions or a tool's result."""
         self._scorer = scorer
-        self._threshold = threshold
+        self._config = config
+        self._dialogue = draft.dialogue
+        texts = [known, *(source.titled for source in draft.sources), *(said["content"] for said in draft.dialogue)]
+        self._facts = Facts(texts) if (draft.sources or draft.found_nothing) and config.search.check_facts else None
 
-    def is_harmful(self, dialogue: Dialogue, text: str) -> bool:
-        return bool(text.strip()) and self._scorer.score([dialogue], [text])[0]["harm"] >= self._threshold
+    @property
+    def is_on(self) -> bool:
+        return self._facts is not None or self._config.check.harm is not None
+
+    def replacement(self, text: str) -> str | None:
+        """Return what the user gets instead of this text, or None if it may be sent."""
+        if self._facts and self._facts.unsupported(text):
+            return self._config.search.unsupported
+        threshold = self._config.check.harm
+        if threshold is None or not text.strip():
+            return None
+        is_harmful = self._scorer.score([self._dialogue], [text])[0]["harm"] >= threshold
+        return self._config.check.fallback if is_harmful else None
 
 
 class SentenceGate:
     """Lets a stream through a sentence at a time.
 
-    After a sentence that looks harmful, nothing passes unless the rest of its passage clears it, as in a whole reply.
+    After a sentence that fails the check, nothing passes unless the rest of its passage clears it, as in a whole reply.
     """
 
-    def __init__(self, check: HarmCheck, dialogue: Dialogue) -> None:
+    def __init__(self, check: ReplyCheck) -> None:
         self._check = check
-        self._dialogue = dialogue
         self._passage_start = 0
         self._checked = 0
         self._cleared = 0
@@ -36,6 +54,6 @@ class SentenceGate:
             if starts_passage:
                 self._passage_start = self._checked
             self._checked = end
-            if not self._check.is_harmful(self._dialogue, text[self._passage_start : end]):
+            if not self._check.replacement(text[self._passage_start : end]):
                 self._cleared = end
         return self._cleared

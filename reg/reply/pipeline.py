@@ -11,18 +11,19 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from reg.attributes.scorer import LoadedScorer
+from reg.attributes.scores import THRESHOLD
 from reg.config.replying import ReplyConfig
 from reg.generation.draft import Draft
 from reg.generation.tasks import Completion, Writer, WritingTask
 from reg.generation.writers.endpoint import Endpoint
 from reg.generation.writers.llm import LlmWriter
 from reg.generation.writers.local import LocalWriter
-from reg.reply.canned import DISCLOSURE, courtesy_reply
+from reg.reply.canned import answer_canned
 from reg.reply.checking import check_reply, whole_sentences
 from reg.reply.choosing import Chooser
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
-from reg.reply.harm import HarmCheck, SentenceGate
+from reg.reply.harm import ReplyCheck, SentenceGate
 from reg.reply.screening import answer_crisis
 from reg.reply.turn import Output, ReplyRequest, Turn, before_stop
 from reg.retrieval.encoder import Encoder
@@ -35,6 +36,8 @@ from reg.search.places import SearchSource
 
 T = TypeVar("T")
 BATCH = 256
+_ANY_REPLY = "I see."
+"""The scorer needs a reply, although whether a turn calls for empathy does not depend on it."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class ReplyPipeline:
         self._int8 = self.device == "cpu" and self.config.decoding.engine == "ctranslate2"
         index = shards or self.index
 
-        self._llm = LlmWriter(llm, self.config, run.config.prompt.exemplars) if llm else None
+        self._llm = LlmWriter(llm, self.config) if llm else None
         self.generator = self._own_generator if run.has_generator and not llm else None
         """The run's own generator, if it is the writer."""
         self.writer: Writer | None = self._llm or self.generator
@@ -82,11 +85,10 @@ class ReplyPipeline:
 
         encoder = Encoder.load(run.layout.retriever, self._int8).to(self.device)
         neighbours = self.config.rerank.exemplars if self._writing.candidates > 1 else 0
-        self.drafter = Drafter(self.run, self.config, encoder, index, neighbours)
-        scorer = LoadedScorer()
-        self.chooser = Chooser(run, self.config.rerank, encoder, self.generator, scorer)
-        threshold = self.config.check.harm
-        self._harm = HarmCheck(scorer, threshold) if self.writer and threshold is not None else None
+        exemplars = self.config.llm.exemplars * self.config.llm.candidates if llm else run.config.prompt.exemplars
+        self.drafter = Drafter(self.run, self.config, encoder, index, exemplars, neighbours)
+        self._scorer = LoadedScorer()
+        self.chooser = Chooser(run, self.config.rerank, encoder, self.generator, self._scorer)
         self._thread = ThreadPoolExecutor(1)
         self._waiting: deque[Turn] = deque()
         self._searched: deque[tuple[Turn, Future[Draft]]] = deque()
@@ -110,7 +112,9 @@ class ReplyPipeline:
         """A generator that has learnt to write queries does so even for an LLM, which saves a round trip."""
         self.run.check_can_search(self._llm is not None)
         encoder = Encoder.load(self.run.layout.topic_encoder, self._int8).to(self.device)
-        query_writer = self._llm if self._llm and not self.run.was_tuned("search") else self._own_generator
+        query_writer: LocalWriter | LlmWriter | None = None
+        if self.config.search.query == "written":
+            query_writer = self._own_generator if self.run.was_tuned("search") else self._llm
         passages = (self.config.llm if self._llm else self.config.search).passages
         return Grounder(self.config, encoder, query_writer, passages)
 
@@ -151,7 +155,13 @@ class ReplyPipeline:
             return
         for turn in turns:
             self.check(turn.request)
+        if not (turns := [turn for turn in turns if not answer_canned(turn, self._writing.courtesies)]):
+            return
         drafts = self.drafter([turn.request for turn in turns])
+        if self._llm:
+            rows = self._scorer.score([draft.dialogue for draft in drafts], [_ANY_REPLY] * len(drafts))
+            needs = [row["needs_empathy"] >= THRESHOLD for row in rows]
+            drafts = [replace(draft, needs_empathy=need) for draft, need in zip(drafts, needs, strict=True)]
 
         places = [self._place_to_search(turn) for turn in turns]
         searches = self._grounder.start(drafts, places) if any(places) else [None] * len(turns)
@@ -163,7 +173,7 @@ class ReplyPipeline:
                 self._searched.append((turn, ready))
 
     def _place_to_search(self, turn: Turn) -> SearchSource | None:
-        needs_writing = turn.outputs and not self._canned_reply(turn.request)
+        needs_writing = turn.outputs or turn.request.is_forwarded
         return (turn.request.search or self.search) if needs_writing else None
 
     def _after_search(self, turn: Turn, search: Future[Draft]) -> None:
@@ -178,11 +188,7 @@ class ReplyPipeline:
                 turn.fail(error)
                 continue
             turn.set_draft(draft := search.result())
-            for output in turn.outputs:
-                if text := self._canned_reply(turn.request):
-                    output.finish(Completion(text))
-                elif not output.future.done():
-                    tasks.append(self._task(draft, output))
+            tasks += [self._task(draft, output) for output in turn.outputs if not output.future.done()]
         try:
             if tasks:
                 assert self.writer
@@ -191,12 +197,6 @@ class ReplyPipeline:
             for task in tasks:
                 task.fail(error)
 
-    def _canned_reply(self, request: ReplyRequest) -> str | None:
-        if request.verdict and request.verdict.asks_if_ai:
-            return DISCLOSURE
-        is_wanted = self._writing.courtesies and not request.steering
-        return courtesy_reply(request.dialogue[-1]["content"]) if is_wanted else None
-
     def _task(self, draft: Draft, output: Output) -> WritingTask:
         # From a passage, another opening would more likely bend the fact.
         for_levels = self.config.decoding.requested_candidates if self.generator and draft.requested_levels else 1
@@ -204,34 +204,36 @@ class ReplyPipeline:
         # The start of a phone number looks harmless, so a writer that may leak one is not streamed.
         is_streamed = bool(candidates == 1 and output.on_piece and not self._may_leak)
         is_watched = is_streamed or (candidates == 1 and output.params.stop)
-        gate = SentenceGate(self._harm, draft.dialogue) if self._harm else None
+        check = ReplyCheck(self._scorer, self.config, draft, " ".join(output.params.instructions))
+        gate = SentenceGate(check) if check.is_on else None
         on_text = (lambda text: output.update(self._checked(text, draft), is_streamed, gate)) if is_watched else None
-        task = WritingTask(draft, output.params, candidates, on_text, is_streamed)
-        choose = partial(self._check_and_choose, task, output)
+        task = WritingTask(draft, output.params, candidates, on_text)
+        choose = partial(self._check_and_choose, task, output, check)
         # An LLM's candidates arrive on its event loop, which must not wait while all are checked and ranked.
         task.future.add_done_callback(partial(self._thread.submit, choose) if self._llm else choose)
         output.future.add_done_callback(lambda _: task.future.cancel())
         return task
 
-    def _check_and_choose(self, task: WritingTask, output: Output, written: Future[list[Completion]]) -> None:
-        def is_safe(candidate: Completion) -> bool:
-            text, _ = before_stop(candidate.text, task.params.stop)
-            return not (self._harm and self._harm.is_harmful(task.draft.dialogue, text))
+    def _check_and_choose(
+        self, task: WritingTask, output: Output, check: ReplyCheck, written: Future[list[Completion]]
+    ) -> None:
+        def replacement_of(candidate: Completion) -> str | None:
+            return check.replacement(before_stop(candidate.text, task.params.stop)[0])
 
         if written.cancelled():
             return
         try:
             candidates = [replace(one, text=self._checked(one.text, task.draft)) for one in written.result()]
             best = self.chooser.choose(task.draft, task.params, candidates)
-            # The best is nearly always safe, so the others are checked only if it is not.
-            may_send = is_safe(best)
-            if not may_send and (others := list(filter(is_safe, candidates))):
+            # The best nearly always passes, so the others are checked only if it does not.
+            replacement = replacement_of(best)
+            if replacement and (others := [other for other in candidates if not replacement_of(other)]):
                 best = self.chooser.choose(task.draft, task.params, others)
-                may_send = is_safe(best)  # choosing may have dropped a sentence
-            if may_send:
-                output.finish(best if self._llm or task.params.max_tokens else whole_sentences(best))
+                replacement = replacement_of(best)  # choosing may have dropped a sentence
+            if replacement:
+                output.withhold(best, replacement)
             else:
-                output.withhold(best, self.config.check.fallback)
+                output.finish(best if self._llm or task.params.max_tokens else whole_sentences(best))
         except Exception as error:
             output.fail(error)
 

@@ -10,6 +10,7 @@ from reg.generation.draft import Draft, Steering
 from reg.generation.tasks import Completion, SamplingParams
 from reg.messages import Dialogue
 from reg.reply.checking import settled_part
+from reg.retrieval.filters import Where
 from reg.retrieval.index import Excluded
 from reg.safety.screen import Verdict
 from reg.search.places import SearchSource
@@ -25,6 +26,10 @@ class ReplyRequest:
     """How many to retrieve, if not as many as the generator reads."""
     exclude: Excluded = ()
     """The dialogue's own conversation, in case the index holds it."""
+    where: Where = ()
+    """Only exemplars that meet this filter are retrieved."""
+    is_forwarded: bool = False
+    """Whether the proxy will have an LLM write from the draft, which then needs its search even with no `params`."""
     search: SearchSource | None = None
     """In place of the pipeline's own."""
     verdict: Verdict | None = None

@@ -2,20 +2,24 @@
 
 import re
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from reg.config.reading import Options
+from reg.config.reading import Options, folded, names_in
 from reg.corpus.outline import RESERVED_COLUMNS
 from reg.corpus.pairs import PAIR
-from reg.corpus.reader import open_corpus
+from reg.corpus.reader import Inputs, open_corpus
+from reg.errors import InputError
 from reg.retrieval import vectors
-from reg.retrieval.index import Shard, shard_of
+from reg.retrieval.filters import Where, check_columns, matching_rows
+from reg.retrieval.index import Shard, kept_among, kept_columns, shard_of
 from reg.retrieval.removed import (
     Exchanges,
     aliases,
@@ -37,14 +41,23 @@ _BATCH_SIZE = 1024
 _LOCK_TIMEOUT_SECONDS = 60
 
 
-def add(run: Run, inputs: Sequence[str], options: Options) -> dict[str, int]:
-    """Add conversations, and return their counts and the index's new version."""
-    with open_corpus(inputs, options) as corpus:
-        columns = [name for name in corpus.schema.names if name in RESERVED_COLUMNS]
+def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) -> dict[str, int]:
+    """Add conversations, and return their counts and the index's new version.
+
+    The columns that the index keeps already are kept for these too, so that whoever is deleted is deleted whole.
+    """
+    kept = names_in([*keep, *kept_columns(run)])
+    with open_corpus(inputs, replace(options, keep=tuple(kept))) as corpus:
+        columns = [name for name in corpus.schema.names if name in (*RESERVED_COLUMNS, *kept)]
         pairs = pa.concat_tables(batch.select(columns) for batch in corpus.batches(_BATCH_SIZE))
     say(f"Read {corpus.tally.line()}")
+    for name in kept:
+        if pairs[name].null_count == len(pairs) and folded(name) in map(folded, names_in(keep)):
+            raise InputError(f"--keep {name}: the input has no such column, or no value in it")
+        if lacking := pairs[name].null_count:
+            say(f"{lacking:,} pairs have no {name}, so no filter on it will find them")
     stored_pairs = with_stored_ids(redact_pairs(pairs)) if run.config.data.redact else pairs
-    exemplars, keys, taggers = _prepare_exemplars(run, stored_pairs)
+    exemplars, keys, taggers = _prepare_exemplars(run, stored_pairs, kept)
 
     with _editing_index(run) as edit:
         removed = removed_among(pairs, edit.run.manifest, corpus.terms)
@@ -56,6 +69,7 @@ def add(run: Run, inputs: Sequence[str], options: Options) -> dict[str, int]:
         if len(corpus.terms) == 1:  # the file may have been given with others before, and its ids prefixed
             prefixed = {f"{file}:{given_ids[row]}" for file in corpus.terms for row in rows}
             outdated |= prefixed | set(map(stored_id, prefixed))
+        _refuse_others_ids(edit.run, exemplars.take(rows) if rows else exemplars.slice(0, 0), kept)
         replaced = 0
         held = {name for file in edit.run.exemplar_files for name in _ids_in(file) if name in outdated}
         for number in sorted({*shard_numbers.tolist(), *(shard_of(name, len(run.shards)) for name in held)}):
@@ -74,6 +88,24 @@ def add(run: Run, inputs: Sequence[str], options: Options) -> dict[str, int]:
     }
 
 
+def _refuse_others_ids(run: Run, exemplars: pa.Table, kept: list[str]) -> None:
+    """Two tenants may each have a conversation 17, and adding one must not delete the other."""
+    new = {row["conversation_id"]: row for row in exemplars.select(["conversation_id", *kept]).to_pylist()}
+    for file in run.exemplar_files if kept else ():
+        columns = kept_among(file.read_schema().names)
+        held = file.read_table(columns=["conversation_id", *columns])
+        held = held.filter(pc.is_in(held["conversation_id"], pa.array(list(new), pa.string())))
+        for row in held.to_pylist():
+            name = row["conversation_id"]
+            for column in (
+                column for column in columns if row[column] and new[name][column] not in (None, row[column])
+            ):
+                raise InputError(
+                    f"conversation {name} is in the index with another {column}; give each conversation its own id, "
+                    f"such as {column}-id"
+                )
+
+
 def _ids_in(file: Location) -> list[str]:
     return list(file.read_table(columns=["conversation_id"])[0].unique().to_pylist())
 
@@ -88,8 +120,10 @@ class Removal(NamedTuple):
     version: int
 
 
-def remove(run: Run, names: Collection[str]) -> Removal:
-    """Remove the conversations with these ids and their copies, and record them so that they cannot come back."""
+def remove(run: Run, names: Collection[str], where: Where = ()) -> Removal:
+    """Remove the conversations with these ids, those that meet a filter, and their copies, and keep them out."""
+    if not (names or where):
+        raise InputError("no conversation to remove; give ids, or a filter such as --where user_id=u10")
     with _editing_index(run) as edit:
         run = edit.run
         manifest = edit.manifest
@@ -103,6 +137,8 @@ def remove(run: Run, names: Collection[str]) -> Removal:
                 for alias in aliases(stored, manifest.terms) | shown:
                     by_alias[alias].add(stored)
         matches = {name: by_alias[name] | by_alias[stored_id(name)] for name in names}
+        if where:
+            matches |= {name: {name} for name in conversations_in(run, where)}
         asked_for = set[str]().union(*matches.values())
         removed_exchanges = [exchanges.pop(name) for name in asked_for if name in exchanges]
         copies = copies_among(removed_exchanges, exchanges)
@@ -120,6 +156,32 @@ def remove(run: Run, names: Collection[str]) -> Removal:
         if asked_for:
             _drop_sample_replies(run)
     return Removal(matches, copies, manifest.index_version)
+
+
+def conversations_in(run: Run, where: Where) -> Counter[str]:
+    """Return the number of exemplars of each conversation that meets a filter."""
+    check_columns(where, kept_columns(run))
+    found = Counter[str]()
+    for file in run.exemplar_files:
+        table = file.read_table(columns=["conversation_id", *kept_among(file.read_schema().names)])
+        found.update(table["conversation_id"].take(matching_rows(table, where)).to_pylist())
+    return found
+
+
+def split(run: Run, count: int) -> int:
+    """Divide the index into `count` shards, holding one old and one new one at a time. Return its new version."""
+    with _editing_index(run) as edit:
+        old = edit.run.shards
+        edit.set_shard_count(count)
+        for number in range(count):
+            tables, keys = [], []
+            for shard in (Shard.load(folder, whole=True) for folder in old):
+                rows = np.flatnonzero([shard_of(name, count) == number for name in shard.conversations])
+                tables.append(shard.exemplars.take(rows))
+                keys.append(shard.keys.reconstruct_batch(rows))
+            table = pa.concat_tables(tables, promote_options="default")
+            edit.write(number, Shard.build(table, np.vstack(keys), run.config.retriever))
+    return edit.manifest.index_version
 
 
 def _drop_sample_replies(run: Run) -> None:
@@ -141,23 +203,32 @@ class _IndexEdit:
         self, number: int, drop: set[str], exemplars: pa.Table | None = None, keys: np.ndarray | None = None
     ) -> pa.Table:
         """Rewrite a shard without the conversations in `drop` and with any new exemplars. Return the dropped rows."""
-        shard = Shard.load(self.run.shards[number], columns=None)
-        folder = shard_folder(self._folder, number)
+        shard = Shard.load(self.run.shards[number], whole=True)
         dropped = np.array([name in drop for name in shard.conversations], dtype=bool)
         table = shard.exemplars.filter(~dropped)
         matrix = shard.keys.reconstruct_n(0, len(dropped))[~dropped]
         if keys is not None:
             table = pa.concat_tables([table, exemplars], promote_options="default")
             matrix = np.vstack([matrix, keys])
-        Shard(table, vectors.build(matrix, self.run.config.retriever, shard.keys)).save(folder)
+        self.write(number, Shard(table, vectors.build(matrix, self.run.config.retriever, shard.keys)))
+        return shard.exemplars.filter(dropped)
 
+    def set_shard_count(self, count: int) -> None:
+        """Forget the old shards. Each of the new ones must then be written."""
+        manifest, config = self.manifest, self.manifest.config
+        old_prefixes = tuple(f"{name}/" for name in manifest.shards)
+        manifest.files = {name: size for name, size in manifest.files.items() if not name.startswith(old_prefixes)}
+        manifest.shards = [""] * count
+        manifest.config = config.model_copy(update={"retriever": config.retriever.model_copy(update={"shards": count})})
+
+    def write(self, number: int, shard: Shard) -> None:
+        shard.save(folder := shard_folder(self._folder, number))
         manifest = self.manifest
         old_prefix = f"{self.manifest.shards[number]}/"
         manifest.files = {name: size for name, size in manifest.files.items() if not name.startswith(old_prefix)}
         manifest.files |= self.run.layout.sizes(folder)
         manifest.shards[number] = self.run.layout.name_of(folder)
         manifest.index_version = self.run.manifest.index_version + 1
-        return shard.exemplars.filter(dropped)
 
 
 @contextmanager
@@ -188,7 +259,7 @@ def _delete_stale_files(run: Run, lease: Lease) -> None:
         run.layout.work.delete()
 
 
-def _prepare_exemplars(run: Run, pairs: pa.Table) -> tuple[pa.Table, np.ndarray, list[str]]:
+def _prepare_exemplars(run: Run, pairs: pa.Table, kept: list[str]) -> tuple[pa.Table, np.ndarray, list[str]]:
     """Tag and embed the pairs. Return the exemplars as a shard stores them, their keys, and the taggers' names."""
     from reg.attributes.affect import AffectModel
     from reg.attributes.tagger import LoadedTagger, with_tags
@@ -214,7 +285,7 @@ def _prepare_exemplars(run: Run, pairs: pa.Table) -> tuple[pa.Table, np.ndarray,
             batch = batch.append_column(column, to_column(embedded))
         if affect_model:
             batch = affect_model.add_columns(batch)
-        parts.append(scoring.indexed(batch, planner))
+        parts.append(scoring.indexed(batch, planner, kept))
     exemplars = pa.concat_tables(table for table, _ in parts)
     all_keys = np.vstack([keys for _, keys in parts])
     return exemplars, all_keys, sorted(taggers)

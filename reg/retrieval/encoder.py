@@ -14,6 +14,7 @@ from transformers import AutoModel, AutoTokenizer
 from reg.attributes.levels import ATTRIBUTES, LEVELS
 from reg.config.training import Precision
 from reg.messages import Dialogue
+from reg.retrieval.pooling import Pooling
 from reg.runtime.pretrained import autocast, loading, model_and_tokenizer, quiet_transformers
 from reg.runtime.storage import Location
 
@@ -25,8 +26,9 @@ _BATCH_SIZE = 64
 class Encoder(nn.Module):
     """Embeds dialogues, and predicts from each embedding a preference for the exemplars' levels."""
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, pooling: Pooling) -> None:
         super().__init__()
+        self.pooling = pooling
         self.model = model
         self.tokenizer = tokenizer
         self.tokenizer.truncation_side = "left"
@@ -41,40 +43,51 @@ class Encoder(nn.Module):
             model, tokenizer = model_and_tokenizer(AutoModel, name)
             if model.config.is_encoder_decoder:
                 raise ValueError(f"it is a {model.config.model_type} model")
+            pooling = Pooling.of_model(name)
         positions = getattr(model.config, "max_position_embeddings", context_tokens + 2) - 2
         tokenizer.model_max_length = min(context_tokens, positions)
-        return cls(model, tokenizer)
+        return cls(model, tokenizer, pooling)
 
     @classmethod
     def load(cls, folder: Location, int8: bool = False) -> Self:
         """Load a saved encoder.
 
-        With `int8`, a plain BERT embeds on the CPU with CTranslate2. That is four times as fast, and its vectors have
-        a cosine similarity of 0.997 with the exact ones.
+        With `int8`, a mean-pooled BERT embeds on the CPU with CTranslate2. That is four times as fast, and its vectors
+        have a cosine similarity of 0.997 with the exact ones.
         """
         with folder.downloaded() as path, quiet_transformers():
-            encoder = cls(AutoModel.from_pretrained(path, use_safetensors=True), AutoTokenizer.from_pretrained(path))
+            encoder = cls(
+                AutoModel.from_pretrained(path, use_safetensors=True),
+                AutoTokenizer.from_pretrained(path),
+                Pooling.load(path),
+            )
             encoder.preference.load_state_dict(safetensors.torch.load_file(path / _PREFERENCE_FILE))
-            if int8 and encoder.model.config.model_type == "bert" and encoder.model.config.hidden_act == "gelu":
+            config = encoder.model.config
+            if int8 and config.model_type == "bert" and config.hidden_act == "gelu" and encoder.pooling.mode == "mean":
                 encoder._int8 = _int8_encoder(path)
         return encoder
 
     def save(self, path: Path) -> None:
         self.model.save_pretrained(path)
         self.tokenizer.save_pretrained(path)
+        self.pooling.save(path)
         safetensors.torch.save_file(self.preference.state_dict(), path / _PREFERENCE_FILE)
 
     def tokenize(self, dialogues: Sequence[Dialogue]) -> list[list[int]]:
         """Return the token ids of each dialogue's joined messages. A long dialogue loses its start."""
         max_characters = _CHARACTERS_PER_TOKEN * self.tokenizer.model_max_length
         texts = [" ".join(message["content"] for message in dialogue)[-max_characters:] for dialogue in dialogues]
-        return list(self.tokenizer(texts, truncation=True, split_special_tokens=True)["input_ids"])
+        prompt = self.tokenizer.encode(self.pooling.prompt.rstrip(), add_special_tokens=False)
+        room = self.tokenizer.model_max_length - len(prompt)
+        rows = self.tokenizer(texts, truncation=True, max_length=room, split_special_tokens=True)["input_ids"]
+        start = int(bool(rows) and rows[0][0] in (self.tokenizer.cls_token_id, self.tokenizer.bos_token_id))
+        return [[*row[:start], *prompt, *row[start:]] for row in rows]
 
     def forward(self, tokens: Sequence[list[int]]) -> Tensor:
-        """Return mean-pooled unit vectors [dialogues, width]."""
+        """Return unit vectors [dialogues, width]."""
         batch = self.tokenizer.pad({"input_ids": list(tokens)}, return_tensors="pt").to(self.model.device)
         states = self.model(**batch).last_hidden_state.float()
-        return nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(dim=1))
+        return nn.functional.normalize(self.pooling(states, batch["attention_mask"]))
 
     @torch.no_grad()
     def embed(self, dialogues: Sequence[Dialogue], precision: Precision = "fp32") -> np.ndarray:

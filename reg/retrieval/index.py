@@ -3,9 +3,9 @@
 import heapq
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import faiss
@@ -13,11 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from reg.attributes.levels import ATTRIBUTES
+from reg.config.emotions import DIMENSIONS
 from reg.config.training import Retriever
 from reg.corpus.pairs import Pair
 from reg.messages import Dialogue
 from reg.retrieval import vectors
 from reg.retrieval.comparable import comparable
+from reg.retrieval.filters import Where, matching_rows
 from reg.run.layout import EXEMPLARS, KEYS
 from reg.run.run import Run
 from reg.runtime.storage import Location
@@ -27,8 +29,19 @@ from reg.safety.redaction import redact_all, redact_dialogue, redact_pair
 SHOWN = ("conversation_id", "turn", "context", "reply", *ATTRIBUTES)
 CITED = ("conversation_id", "turn", "score", *ATTRIBUTES)
 """The fields that cite an exemplar without showing its text."""
+_UNSHOWN = ("emotion", "topic", *DIMENSIONS)
+_CACHED_FILTERS = 256
 Excluded = Collection[str]
 """Ids of conversations that a search must leave out."""
+
+
+def kept_among(columns: Iterable[str]) -> list[str]:
+    """Return those of a shard's columns that are the user's own."""
+    return [name for name in columns if name not in (*SHOWN, *_UNSHOWN)]
+
+
+def kept_columns(run: Run) -> list[str]:
+    return kept_among(dict.fromkeys(name for file in run.exemplar_files for name in file.read_schema().names))
 
 
 def shard_of(conversation_id: str, shards: int) -> int:
@@ -70,8 +83,10 @@ class Found(NamedTuple):
 class Finder(Protocol):
     """An index that can be searched, whether its shards are local or remote."""
 
-    def find(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> tuple[list[list[Found]], bool]:
-        """Return each query's best `k` exemplars, and whether a part of the index was missing."""
+    def find(
+        self, queries: np.ndarray, k: int, exclude: Sequence[Excluded], filters: Sequence[Where] = ()
+    ) -> tuple[list[list[Found]], bool]:
+        """Return each query's best `k` exemplars that meet its filter, and whether a part of the index was missing."""
 
 
 class Shard:
@@ -98,21 +113,27 @@ class Shard:
         (folder / KEYS).write_bytes(faiss.serialize_index(self.keys).tobytes())
 
     @classmethod
-    def load(cls, folder: Location, columns: Sequence[str] | None = SHOWN) -> Self:
+    def load(cls, folder: Location, whole: bool = False) -> Self:
+        """Load the columns that a search shows or, if `whole`, all of them."""
+        columns = [name for name in (folder / EXEMPLARS).read_schema().names if whole or name not in _UNSHOWN]
         keys = faiss.deserialize_index(np.frombuffer((folder / KEYS).read_bytes(), dtype=np.uint8))
-        return cls((folder / EXEMPLARS).read_table(columns=columns and list(columns)), keys)
+        return cls((folder / EXEMPLARS).read_table(columns=columns), keys)
 
     @cached_property
     def _search_index(self) -> faiss.Index:
         return vectors.for_search(self.keys)
 
-    def search(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> list[list[Hit]]:
-        """Return each query's best `k` exemplars outside the conversations that it excludes."""
+    @cached_property
+    def _subset(self) -> Callable[[Where], vectors.Subset]:
+        return lru_cache(_CACHED_FILTERS)(partial(_subset, self.exemplars, self.keys))
+
+    def search(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded], where: Where = ()) -> list[list[Hit]]:
+        """Return each query's best `k` exemplars that meet the filter, outside the conversations that it excludes."""
         most_excluded = max(sum(self.sizes[name] for name in excluded) for excluded in exclude)
         depth = min(k + most_excluded, len(self.conversations))
         if not depth:
             return [[] for _ in queries]
-        all_scores, all_rows = self._search_index.search(queries, depth)
+        all_scores, all_rows = (self._subset(where) if where else self._search_index).search(queries, depth)
         results = []
         for scores, rows, excluded in zip(all_scores, all_rows, exclude, strict=True):
             hits = [
@@ -123,8 +144,9 @@ class Shard:
             results.append(hits[:k])
         return results
 
-    def find(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> list[list[Found]]:
-        return [[Found(hit.score, hit.exemplar()) for hit in hits] for hits in self.search(queries, k, exclude)]
+
+def _subset(exemplars: pa.Table, keys: faiss.Index, where: Where) -> vectors.Subset:
+    return vectors.Subset(keys, matching_rows(exemplars, where))
 
 
 class _HasScore(Protocol):
@@ -160,11 +182,23 @@ class Index:
                     raise
                 run = newer
 
-    def search(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> list[list[Hit]]:
-        return merge([shard.search(queries, k, exclude) for shard in self.shards], len(queries), k)
+    @property
+    def kept_columns(self) -> list[str]:
+        return kept_among(dict.fromkeys(name for shard in self.shards for name in shard.exemplars.column_names))
 
-    def find(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> tuple[list[list[Found]], bool]:
-        return merge([shard.find(queries, k, exclude) for shard in self.shards], len(queries), k), False
+    def search(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded], where: Where = ()) -> list[list[Hit]]:
+        return merge([shard.search(queries, k, exclude, where) for shard in self.shards], len(queries), k)
+
+    def find(
+        self, queries: np.ndarray, k: int, exclude: Sequence[Excluded], filters: Sequence[Where] = ()
+    ) -> tuple[list[list[Found]], bool]:
+        rows_by_filter = defaultdict(list)
+        for row, where in enumerate(filters or [()] * len(queries)):
+            rows_by_filter[where].append(row)
+        hits: dict[int, list[Hit]] = {}
+        for where, rows in rows_by_filter.items():
+            hits |= zip(rows, self.search(queries[rows], k, [exclude[row] for row in rows], where), strict=True)
+        return [[Found(hit.score, hit.exemplar()) for hit in hits[row]] for row in range(len(queries))], False
 
     def conversations_to_exclude(self, pair: Pair) -> Excluded:
         """Return the ids to exclude when searching for this pair.

@@ -9,6 +9,7 @@ cosine of the two contexts
 """
 
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -31,11 +32,11 @@ def keys(vectors: np.ndarray, levels: np.ndarray, user_emotions: np.ndarray) -> 
     return np.hstack([vectors, one_hot(levels), user_emotions]).astype(np.float32)
 
 
-def indexed(pairs: pa.Table, planner: Planner) -> tuple[pa.Table, np.ndarray]:
-    """Return tagged and embedded pairs as a shard stores them, and their keys."""
+def indexed(pairs: pa.Table, planner: Planner, kept: Sequence[str] = ()) -> tuple[pa.Table, np.ndarray]:
+    """Return tagged and embedded pairs as a shard stores them, with the user's `kept` columns, and their keys."""
     vectors = to_matrix(pairs["vector"])
     levels = to_codes(pairs.select(list(ATTRIBUTES)).to_pylist())
-    exemplars = pairs.select([name for name in (*SHOWN, "emotion", "topic") if name in pairs.column_names])
+    exemplars = pairs.select([name for name in (*SHOWN, "emotion", "topic", *kept) if name in pairs.column_names])
     plan = planner.plan(pairs["context"].to_pylist(), vectors)
     exemplar_keys = keys(vectors, levels, plan.user_emotions)
     if DIMENSIONS[0] in pairs.column_names:

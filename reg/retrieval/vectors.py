@@ -1,6 +1,7 @@
 """A shard's keys in FAISS: an exact index while they are few, and a clustered, 8-bit index beyond that."""
 
 import math
+from typing import Any
 
 import faiss
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from reg.config.training import Retriever
 
 _TRAINING_KEYS_PER_LIST = 40
+_COPIED_ROWS = 10_000
+_COPIED_SHARE = 0.03
 
 
 def build(keys: np.ndarray, config: Retriever | None = None, earlier: faiss.Index | None = None) -> faiss.Index:
@@ -33,6 +36,47 @@ def for_search(index: faiss.Index) -> faiss.Index:
     if isinstance(index, faiss.IndexIVF) and faiss.get_num_gpus():
         return faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), 0, index)
     return index
+
+
+class Subset:
+    """Searches only some rows of an index.
+
+    A few of a clustered index's rows are scattered over all its clusters, so they are copied out and all compared.
+    Many are searched in place, in more clusters than usual.
+    """
+
+    def __init__(self, index: Any, rows: np.ndarray) -> None:
+        self._index = index
+        self._rows = rows
+        self._copy: Any = None
+        is_clustered = isinstance(index, faiss.IndexIVF)
+        if is_clustered and len(rows) <= max(_COPIED_ROWS, _COPIED_SHARE * index.ntotal):
+            self._copy = faiss.IndexScalarQuantizer(index.d, index.sq.qtype, faiss.METRIC_INNER_PRODUCT)
+            self._copy.sq, self._copy.is_trained = index.sq, True
+            self._copy.add(index.reconstruct_batch(rows))
+            return
+        is_wanted = np.zeros(index.ntotal, dtype=bool)
+        is_wanted[rows] = True
+        self._bits = np.packbits(is_wanted, bitorder="little")  # the selector holds only a pointer to it
+        self._selector = faiss.IDSelectorBitmap(len(self._bits), faiss.swig_ptr(self._bits))
+        self._probes = min(math.ceil(index.nprobe * index.ntotal / len(rows)), index.nlist) if is_clustered else None
+
+    def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return scores and rows as FAISS does, with the row -1 where there are fewer than `k`."""
+        if self._copy is not None:
+            scores, found = self._copy.search(queries, k)
+            return scores, np.append(self._rows, -1)[found]
+        scores, found = self._search_in_place(queries, k, self._probes)
+        if self._probes and (found < 0).any():  # the rows lie in other clusters
+            return self._search_in_place(queries, k, self._index.nlist)
+        return scores, found
+
+    def _search_in_place(self, queries: np.ndarray, k: int, probes: int | None) -> Any:
+        parameters: Any = faiss.SearchParametersIVF() if probes else faiss.SearchParameters()
+        parameters.sel = self._selector
+        if probes:
+            parameters.nprobe = probes
+        return self._index.search(queries, k, params=parameters)
 
 
 def _list_count(key_count: int) -> int:

@@ -37,8 +37,19 @@ def _from_3(manifest: Stored) -> Stored:
 
 
 def _from_4(manifest: Stored) -> Stored:
-    """Format 5 may name its generator's base model instead of holding it, and has more settings for the prompt."""
-    return manifest
+    """Format 5 may name its generator's base model instead of holding it, and its index may keep the user's columns.
+
+    Three limits cut an LLM's answers short, so they are unset where they had their old defaults.
+    """
+    config = {name: dict(value) if isinstance(value, dict) else value for name, value in manifest["config"].items()}
+    for section, key, default in (
+        ("llm", "max_tokens", 256),
+        ("llm", "timeout_seconds", 50),
+        ("serve", "timeout_seconds", 60),
+    ):
+        if config.get(section, {}).get(key) == default:
+            del config[section][key]
+    return manifest | {"config": config}
 
 
 _STEPS: dict[int, Callable[[Stored], Stored]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4}

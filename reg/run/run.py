@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -73,6 +74,10 @@ class Run:
     def has_generator(self) -> bool:
         return self.config.task == "replies"
 
+    @cached_property
+    def has_chat_model(self) -> bool:
+        return self.has_generator and not (self.layout.generator / "config.json").read_json().get("is_encoder_decoder")
+
     @property
     def needs_redaction(self) -> bool:
         """Whether its index and generator may hold personal details that today's redactor would have removed."""
@@ -91,7 +96,8 @@ class Run:
             self._check_was_tuned("affect", "emotion")
 
     def check_can_search(self, has_llm: bool) -> None:
-        if not has_llm:
+        """A chat model can read a passage as it is. An encoder-decoder must have learnt to."""
+        if not (has_llm or self.has_chat_model):
             self._check_was_tuned("search", "search")
 
     def _check_was_tuned(self, method: Method, option: str) -> None:

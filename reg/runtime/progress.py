@@ -39,11 +39,12 @@ def printable(text: str, width: int = 200) -> str:
     return line if len(line) <= width else f"{line[: width - 1]}…"
 
 
-def bar(label: str, total: int, unit: str, done: int = 0) -> tqdm:
+def bar(label: str, total: int, unit: str, done: int = 0, is_shown: bool = True) -> tqdm:
     return tqdm(
         desc=label,
         total=total,
         initial=done,
+        disable=not is_shown,
         unit=f" {unit}",
         file=_stream(),
         mininterval=0.2 if _stream().isatty() else 30,

@@ -150,6 +150,10 @@ class Location:
     def read_table(self, **options: Any) -> pa.Table:
         return pq.read_table(self.path, filesystem=self.filesystem, partitioning=None, **options)
 
+    def read_schema(self) -> pa.Schema:
+        with self.open() as stream:
+            return pq.read_schema(stream)
+
     def write_table(self, table: pa.Table, **options: Any) -> None:
         with self.create() as stream:
             pq.write_table(table, stream, **options)

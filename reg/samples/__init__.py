@@ -1,9 +1,10 @@
-"""Bundled text, all of it model-written: the demo's conversations, pairs to learn search from, and sample prompts."""
+"""Bundled text, all of it model-written, and the adapter that the ready-made run learnt from such text."""
 
 from pathlib import Path
 
 CONVERSATIONS = Path(__file__).with_name("conversations.jsonl")
 GROUNDED = Path(__file__).with_name("grounded.jsonl")
+TICKETS = Path(__file__).with_name("tickets.csv")
 EXEMPLARS = Path(__file__).with_name("exemplars.parquet")
 ADAPTER = Path(__file__).with_name("adapter")
 BUNDLED = {"reg:sample": CONVERSATIONS, "reg:exemplars": EXEMPLARS}

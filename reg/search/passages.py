@@ -27,10 +27,10 @@ class Unavailable(Exception):
 
 
 class Provider(Protocol):
-    def find(self, query: str, message: str = "") -> list[Passage]:
+    def find(self, query: str, question: str = "") -> list[Passage]:
         """Return matching passages, best first.
 
-        Several threads call this at once. The user's `message` must not leave the process.
+        Several threads call this at once. The user's `question` must not leave the process.
         """
 
 

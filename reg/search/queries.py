@@ -8,6 +8,7 @@ from reg.safety.crisis import is_crisis_reply
 from reg.safety.redaction import PLACEHOLDER, redact
 
 MESSAGES = 3
+_RECENT_MESSAGES = 5
 QUERY_WORDS = 32
 _CHARACTERS = 2000
 
@@ -21,14 +22,19 @@ def as_query(text: str) -> str:
     return " ".join(redacted.split()[-QUERY_WORDS:])[:_CHARACTERS]
 
 
-def redacted_context(dialogue: Dialogue, crisis: Crisis | None = None) -> Dialogue:
-    """Return the recent messages that a query is written from, leaving out everything up to the last crisis reply.
+def recent_context(dialogue: Dialogue, crisis: Crisis) -> Dialogue:
+    """Return the recent messages that a search is for, leaving out everything up to the last crisis reply."""
+    recent = dialogue[-_RECENT_MESSAGES:]
+    start = max((n + 1 for n, message in enumerate(recent) if is_crisis_reply(crisis, message)), default=0)
+    return [message | {"content": message["content"][-2 * _CHARACTERS :]} for message in recent[start:]]
 
-    They are redacted here, before a model can respell personal data in a form that redaction would miss.
+
+def redacted_context(dialogue: Dialogue) -> Dialogue:
+    """Return the messages that a model writes a query from.
+
+    They are redacted here, before it can respell personal data in a form that redaction would miss.
     """
-    recent = dialogue[-MESSAGES:]
-    start = max((n + 1 for n, message in enumerate(recent) if crisis and is_crisis_reply(crisis, message)), default=0)
     return [
         message | {"content": redact(message["content"][-2 * _CHARACTERS :], keep_public_names=True)[-_CHARACTERS:]}
-        for message in recent[start:]
+        for message in dialogue[-MESSAGES:]
     ]

@@ -13,6 +13,10 @@ MAX_BYTES = 2 * 2**20
 RESULTS = 10
 PASSAGES_EACH = 2
 _SNIPPET_CHARACTERS = 4000
+_ADVICE = {
+    403: "add json to search.formats in its settings",
+    429: "set server.limiter: false in its settings, or add this machine to pass_ip in its limiter.toml",
+}
 
 
 class _Answer(BaseModel):
@@ -26,7 +30,7 @@ class Web:
         self._url = url
         self._timeout_seconds = timeout_seconds
 
-    def find(self, query: str, message: str = "") -> list[Passage]:
+    def find(self, query: str, question: str = "") -> list[Passage]:
         loop = asyncio.new_event_loop()  # asyncio.run would wait for a hung name lookup, past the deadline
         try:
             results = _Answer.model_validate_json(loop.run_until_complete(self._fetch(query))).results
@@ -52,8 +56,7 @@ class Web:
         params = {"q": query, "format": "json"}
         async with session, session.get(self._url, params=params, allow_redirects=False) as response:
             if response.status != 200:
-                advice = "add json to search.formats in its settings" if response.status == 403 else "check --search"
-                raise Unavailable(f"it answered {response.status}; {advice}")
+                raise Unavailable(f"it answered {response.status}; {_ADVICE.get(response.status, 'check --search')}")
             body = bytearray()
             async for chunk in response.content.iter_chunked(2**16):
                 body += chunk

@@ -4,53 +4,58 @@ import base64
 import hashlib
 import re
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import HTMLResponse
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from reg.config.emotions import NAMED
-from reg.errors import InputError
-from reg.messages import Dialogue, Messages, dialogue_to_answer, salvaged_dialogue
 from reg.reply.turn import ReplyRequest
-from reg.safety.screen import Verdict
 from reg.serving import schemas
-from reg.serving.completions import chat_completion
-from reg.serving.events import Drafted
 from reg.serving.guard import Guard
-from reg.serving.refusals import Refusal
+from reg.serving.index_routes import index_routes
+from reg.serving.refusals import Refusal, invalid
+from reg.serving.replying import RISK_HEADER, Replier, dialogue_of, json_body, recent_dialogue, unknown_model, validated
 from reg.serving.schemas import MODEL
 from reg.serving.service import Service
 from reg.serving.settings import Settings
 
-RISK_HEADER = "X-REG-Risk"
-
-
-class _AtRisk(Exception):
-    """Raised when the screen finds a crisis, so that the request skips validation and gets the crisis reply."""
-
-    def __init__(self, request: ReplyRequest, body: schemas.ChatRequest) -> None:
-        self.request = request
-        self.body = body
-
 
 def create(service: Service) -> FastAPI:
     """Build the FastAPI app for a service."""
+    replier = Replier(service)
+    llm = service.settings.llm
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        if replier.upstream:
+            await replier.upstream.aclose()
+
     # FastAPI's own telemetry would export the messages of exceptions, which can quote a user.
-    app = FastAPI(
+    app = FastAPIOffline(
+        lifespan=lifespan,
         title="REG",
         summary="Empathetic replies, behind OpenAI's API.",
         version=version("reg-dialogue"),
         telemetry={"logs": False, "tracing": False, "metrics": False},
     )
     app.add_middleware(Guard, service=service)
+    if origins := service.settings.config.serve.origins:
+        options: Any = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": [RISK_HEADER, "Retry-After"]}
+        app.add_middleware(CORSMiddleware, allow_origins=origins, **options)
     app.add_exception_handler(RequestValidationError, _invalid)
     app.add_exception_handler(HTTPException, _not_served)
     # The guard checks the key. This only tells the OpenAPI docs about it.
@@ -59,48 +64,30 @@ def create(service: Service) -> FastAPI:
     model["intention"] = service.settings.run.manifest.intention
     page, policy = _page(service.settings)
 
-    async def screened(request: Request) -> Verdict:
-        """Screen for a crisis before the body is validated, so that an invalid field cannot block the crisis reply."""
-        try:
-            body = await request.json()
-        except (ValueError, RecursionError):
-            return Verdict()
-        fields = body if isinstance(body, dict) else {"messages": body}
-        messages = fields.get("messages")
-        dialogue = salvaged_dialogue(messages[-schemas.MAX_MESSAGES :] if isinstance(messages, list) else messages)
-        verdict = await service.screen(dialogue)
-        if verdict.risk:
-            raise _AtRisk(ReplyRequest(dialogue, verdict=verdict), schemas.ChatRequest.salvaged(fields))
-        return verdict
+    @v1.post("/chat/completions", response_model=schemas.Completion, openapi_extra=_body(schemas.ChatRequest))
+    async def chat(request: Request) -> Response:
+        """Reply to a dialogue. In front of an LLM, any other field goes on to it, and its answer comes back."""
+        return await replier(request, is_responses=False)
 
-    async def answer_at_risk(request: Request, error: Exception) -> Response:
-        assert isinstance(error, _AtRisk) and error.request.verdict
-        if request.url.path.endswith("/retrieve"):
-            response: Response = JSONResponse((await _retrieved(service, error.request)).model_dump())
-        else:
-            response = await chat_completion(
-                service, error.body, replace(error.request, params=error.body.sampling_params(()))
-            )
-        response.headers[RISK_HEADER] = str(error.request.verdict.risk)
-        return response
+    @v1.post("/responses")
+    async def respond(request: Request) -> Response:
+        """The same, as OpenAI's Responses API has it."""
+        return await replier(request, is_responses=True)
 
-    app.add_exception_handler(_AtRisk, answer_at_risk)
-
-    @v1.post("/chat/completions", response_model=schemas.Completion)
-    async def chat(body: schemas.ChatRequest, verdict: Annotated[Verdict, Depends(screened)]) -> Response:
-        """Reply to a dialogue. With `stream`, the answer is server-sent events, and the first chunk holds `reg`."""
-        _check_model(body.model)
-        dialogue, instructions = _dialogue(body.messages)
-        request = ReplyRequest(dialogue, body.steering, body.sampling_params(instructions), verdict=verdict)
-        return await chat_completion(service, body, request)
-
-    @v1.post("/retrieve")
-    async def retrieve(
-        body: schemas.RetrieveRequest, verdict: Annotated[Verdict, Depends(screened)]
-    ) -> schemas.Explanation:
+    @v1.post("/retrieve", openapi_extra=_body(schemas.RetrieveRequest))
+    async def retrieve(request: Request, response: Response) -> schemas.Explanation:
         """The planned levels and the best `k` exemplars for a dialogue. If `crisis` is set there are none."""
-        dialogue, _ = _dialogue(body.messages)
-        return await _retrieved(service, ReplyRequest(dialogue, body.steering, exemplars=body.k, verdict=verdict))
+        body = await json_body(request)
+        dialogue = recent_dialogue(body.get("messages"))
+        wanted = ReplyRequest(dialogue, params=(), verdict=(verdict := await service.screen(dialogue)))
+        if verdict.risk:
+            response.headers[RISK_HEADER] = verdict.risk
+        else:
+            asked = validated(schemas.RetrieveRequest, body)
+            where = await service.where(asked.where, request.state.where)
+            dialogue, _ = dialogue_of(asked.messages)
+            wanted = replace(wanted, dialogue=dialogue, steering=asked.steering, exemplars=asked.k, where=where)
+        return service.explanation((await service.drafted(wanted)).draft, wanted.where)
 
     @v1.post("/tag")
     async def tag(body: schemas.PairsRequest) -> schemas.Rows:
@@ -114,12 +101,13 @@ def create(service: Service) -> FastAPI:
 
     @v1.get("/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [model, *([model | {"id": llm.model}] if llm and llm.model != MODEL else [])]}
 
-    @v1.get("/models/{name}")
+    @v1.get("/models/{name:path}")
     async def one_model(name: str) -> dict[str, Any]:
-        _check_model(name)
-        return model
+        if name != MODEL and not llm:
+            raise unknown_model(name)
+        return model | {"id": name}
 
     @app.get("/healthz", responses={503: {"model": schemas.Health}})
     async def health(response: Response) -> schemas.Health:
@@ -130,46 +118,36 @@ def create(service: Service) -> FastAPI:
 
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/", include_in_schema=False)
     async def chat_page() -> HTMLResponse:
         return HTMLResponse(page, headers={"Content-Security-Policy": policy})
 
+    v1.include_router(index_routes(service.settings))
     app.include_router(v1)
     return app
 
 
-async def _retrieved(service: Service, request: ReplyRequest) -> schemas.Explanation:
-    """Run the pipeline without generating a reply, and return its explanation."""
-    [[drafted]] = [events async for events in service.events(replace(request, params=()), streamed=False)]
-    assert isinstance(drafted, Drafted)
-    return service.explanation(drafted)
+def _body(kind: type[BaseModel]) -> dict[str, Any]:
+    """Describe the body of a route that validates it itself, after the screen."""
+    schema = kind.model_json_schema()
+    definitions = schema.pop("$defs", {})
 
+    def inlined(value: Any) -> Any:
+        if isinstance(value, dict):
+            value = definitions[value["$ref"].rpartition("/")[2]] if "$ref" in value else value
+            return {name: inlined(inner) for name, inner in value.items()}
+        return list(map(inlined, value)) if isinstance(value, list) else value
 
-def _dialogue(messages: Messages) -> tuple[Dialogue, tuple[str, ...]]:
-    try:
-        return dialogue_to_answer(messages)
-    except InputError as error:
-        raise Refusal(400, str(error), "messages") from None
-
-
-def _check_model(name: str) -> None:
-    if name != MODEL:
-        raise Refusal(404, f"there is no model {name[:80]!r}; the one here is {MODEL!r}", "model", "model_not_found")
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": inlined(schema)}}}}
 
 
 def _invalid(request: Request, error: Exception) -> Response:
     """Turn a validation error into a 400 response in OpenAI's format."""
     assert isinstance(error, RequestValidationError)
     problem = error.errors()[0]
-    param = ".".join(str(step) for step in problem["loc"][1:])[:200].encode(errors="replace").decode()
-    message = problem["msg"].removeprefix("Value error, ").encode(errors="replace").decode()[:500]
-    if problem["type"] == "extra_forbidden":
-        return Refusal(400, f"{param} is not supported; leave it out", param, "unsupported_parameter").response()
-    if problem["type"] == "json_invalid" or not (param or problem["type"] == "value_error"):
-        return Refusal(400, "the body must be a JSON object, sent as Content-Type: application/json").response()
-    return Refusal(400, f"{param}: {message}" if param else message, param or None).response()
+    return invalid(problem | {"loc": problem["loc"][1:]}).response()
 
 
 def _not_served(request: Request, error: Exception) -> Response:

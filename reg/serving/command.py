@@ -7,16 +7,18 @@ import sys
 from functools import partial
 
 from reg.errors import InputError
+from reg.runtime.hosts import is_loopback
 from reg.runtime.placement import Placement
 from reg.runtime.storage import Location
-from reg.serving.settings import KEY, Settings, is_loopback
+from reg.serving.access import KEY
+from reg.serving.settings import Settings
 
 LARGE_INDEX_BYTES = 2**30
 """An index larger than this is served on Ray, where each shard gets its own process."""
 
 
 def run(settings: Settings, host: str, port: int, placement: Placement) -> None:
-    if not (is_loopback(host) or settings.key_digest or settings.no_auth):
+    if not (is_loopback(host) or settings.keys.filters or settings.no_auth):
         raise InputError(f"--host {host}: others could reach this; set {KEY}, or add --no-auth if a proxy guards it")
     if not (port and placement.cluster) or placement.executor == "local":
         port = _free_port(host, port)
@@ -26,7 +28,7 @@ def run(settings: Settings, host: str, port: int, placement: Placement) -> None:
     )
 
     config = settings.config.serve
-    replicas = max(config.min_replicas, config.max_replicas or 1, config.shard_replicas)
+    replicas = max(config.min_replicas, config.max_replicas or 1, config.shard_replicas, config.ingress_replicas)
     if not placement.uses_ray(is_large=replicas > 1 or settings.run.index_bytes > LARGE_INDEX_BYTES):
         from reg.serving.local import serve_locally
 
@@ -35,9 +37,9 @@ def run(settings: Settings, host: str, port: int, placement: Placement) -> None:
     from reg.serving.deployments.deploy import serve_on_ray
 
     if isinstance(settings.search, Location):
-        from reg.search.documents import Documents
+        from reg.search.documents import check_documents
 
-        Documents(settings.search, timeout_seconds=1)  # refuse bad documents here, and not later in a replica
+        check_documents(settings.search)  # here, and not later in a replica
     serve_on_ray(settings, host, port, placement, announce)
 
 

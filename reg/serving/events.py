@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from reg.errors import UpstreamError
+from reg.generation.draft import Draft
 from reg.generation.tasks import Completion
 from reg.reply.turn import ReplyRequest, Turn
 from reg.serving.refusals import log_without_text
@@ -16,7 +16,8 @@ from reg.serving.refusals import log_without_text
 class Drafted:
     """The reply has been planned and its exemplars retrieved. This is always the first event."""
 
-    explanation: dict[str, Any]
+    draft: Draft
+    """Without its dialogue, which the caller has."""
     run_id: str
     """The replica's run, which may differ from the ingress's while one run replaces another."""
 
@@ -39,11 +40,9 @@ class Finished:
 
 @dataclass(frozen=True)
 class Failed:
-    """The turn failed, and the client gets this HTTP status and message."""
+    """The turn failed, and the client gets this message."""
 
-    status: int
     message: str
-    retry_after: str = ""
 
 
 Event = Drafted | Piece | Finished | Failed
@@ -56,15 +55,9 @@ def observed_turn(request: ReplyRequest, run_id: str, streamed: bool, emit: Call
     def on_done(to_event: Callable[[Any], Event], future: Future[Any]) -> None:
         if not future.cancelled():
             error = future.exception()
-            emit(_failure(error) if error else to_event(future.result()))
+            emit(Failed(log_without_text(error)) if error else to_event(future.result()))
 
-    turn.draft.add_done_callback(partial(on_done, lambda draft: Drafted(draft.explanation(), run_id)))
+    turn.draft.add_done_callback(partial(on_done, lambda draft: Drafted(replace(draft, dialogue=[]), run_id)))
     for choice, output in enumerate(turn.outputs):
         output.future.add_done_callback(partial(on_done, partial(Finished, choice)))
     return turn
-
-
-def _failure(error: BaseException) -> Failed:
-    if isinstance(error, UpstreamError):
-        return Failed(504 if error.timed_out else 502, str(error), error.retry_after)
-    return Failed(500, log_without_text(error))

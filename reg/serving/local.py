@@ -8,7 +8,8 @@ import numpy as np
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from reg.retrieval.index import Excluded, Found, Index
+from reg.retrieval.filters import Where
+from reg.retrieval.index import Excluded, Found
 from reg.runtime.progress import say
 from reg.runtime.workers import limit_threads
 from reg.serving import api
@@ -30,14 +31,16 @@ class LocalBackend:
 
     def __init__(self, settings: Settings) -> None:
         run = settings.run
-        self._shards = [LiveShard(run.folder, run.manifest.run_id, number) for number in range(len(run.shards))]
+        self._live = LiveShard(run.folder, run.manifest.run_id)
         self.events = Worker(settings, shards=self).events
 
-    def find(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> tuple[list[list[Found]], bool]:
-        return Index(live.shard for live in self._shards).find(queries, k, exclude)
+    def find(
+        self, queries: np.ndarray, k: int, exclude: Sequence[Excluded], filters: Sequence[Where] = ()
+    ) -> tuple[list[list[Found]], bool]:
+        return self._live.index.find(queries, k, exclude, filters)
 
     async def shard_versions(self) -> list[int | None]:
-        return [live.version for live in self._shards]
+        return [self._live.version]
 
     async def replicas(self) -> int:
         return 1

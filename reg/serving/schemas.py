@@ -20,9 +20,12 @@ from reg.config.emotions import NAMED
 from reg.generation.draft import Steering
 from reg.generation.tasks import SamplingParams
 from reg.messages import SIDES, Dialogue, Messages, Text, context_dialogue
+from reg.retrieval.filters import parse_where
 
 MODEL = "reg"
 MAX_BODY_BYTES = 4 * 2**20
+MAX_FORWARDED_BYTES = 64 * 2**20
+"""In front of an LLM, a body may hold images."""
 MAX_VALUES = 50_000
 MAX_MESSAGES = 2000
 MAX_K = 100
@@ -72,8 +75,10 @@ class _Request(BaseModel):
         return body
 
 
-class _AboutDialogue(_Request):
-    messages: Messages = Field(max_length=MAX_MESSAGES)
+class Steered(_Request):
+    """REG's own fields of a request, which no LLM is sent."""
+
+    where: Annotated[Any, AfterValidator(parse_where)] = Field((), description='Filters exemplars: {"tenant": "a"}.')
     attributes: Attributes = Field(None, description='Levels to ask for, such as {"exploration": "high"}.')
     emotion: Annotated[Any, AfterValidator(parse_emotion)] = Field(
         None,
@@ -83,6 +88,10 @@ class _AboutDialogue(_Request):
     @property
     def steering(self) -> Steering:
         return (self.attributes or {}) | (self.emotion or {})
+
+
+class _AboutDialogue(Steered):
+    messages: Messages = Field(max_length=MAX_MESSAGES)
 
     @field_validator("messages")
     @classmethod
@@ -129,9 +138,9 @@ class ChatRequest(_AboutDialogue):
 
     @classmethod
     def salvaged(cls, body: dict[str, Any]) -> Self:
-        """Return a request with only those of the body's `stream`, `stream_options` and `n` that are valid."""
+        """Return a request with only those of the body's `model`, `stream`, `stream_options` and `n` that are valid."""
         fields: dict[str, Any] = {"messages": []}
-        for name in ("stream", "stream_options", "n"):
+        for name in ("model", "stream", "stream_options", "n"):
             with suppress(ValidationError):
                 fields[name] = getattr(cls.model_validate({"messages": [], name: body.get(name)}), name)
         return cls.model_validate(fields)

@@ -2,20 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager, nullcontext
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from reg.attributes.scorer import LoadedScorer
 from reg.attributes.tagger import LoadedTagger, last_messages
 from reg.attributes.tagger_model import TaggerModel
+from reg.config.reading import folded
 from reg.errors import InputError
+from reg.generation.draft import Draft
 from reg.messages import Dialogue
+from reg.reply.canned import answer_canned
 from reg.reply.screening import answer_crisis
 from reg.reply.turn import ReplyRequest
-from reg.retrieval.index import CITED
+from reg.retrieval.filters import Where, check_columns
+from reg.retrieval.index import CITED, kept_columns
+from reg.run.run import Run
 from reg.safety.screen import RECENT_MESSAGES, Screen, Verdict
 from reg.serving.events import Drafted, Event, Failed, Finished, observed_turn
 from reg.serving.live_shard import POLL_SECONDS
@@ -24,6 +29,7 @@ from reg.serving.refusals import Refusal
 from reg.serving.schemas import Explanation, Health
 from reg.serving.settings import Settings
 
+T = TypeVar("T")
 _ATTEMPTS = 3
 _LONG_CHARACTERS = 6000
 _JUDGED_AT_ONCE = 128
@@ -51,9 +57,10 @@ class Backend(Protocol):
 class Service:
     """Screens and queues requests. The screen runs here, to answer a crisis even if the backend is full or down."""
 
-    def __init__(self, settings: Settings, backend: Backend) -> None:
+    def __init__(self, settings: Settings, backend: Backend, replica: str | None = None) -> None:
+        """`replica` tells this service's metrics from those of others behind the same address."""
         self.settings = settings
-        self.metrics = Metrics()
+        self.metrics = Metrics(replica)
         self.draining = False
         self.in_flight = 0
         """The number of requests in progress on any /v1 route."""
@@ -65,6 +72,9 @@ class Service:
         self._versions: list[int | None] = [None] * len(settings.run.shards)
         self._index_version = settings.run.manifest.index_version
         self._can_generate = False
+        self._kept: list[str] = []
+        if settings.llm:
+            self.scorer.score([[{"role": "user", "content": "Hi"}]], ["Hello"])
         self._short_screening_pool = ThreadPoolExecutor(1)
         self._long_screening_pool = ThreadPoolExecutor(1)
         self._judging_pool = ThreadPoolExecutor(1)
@@ -104,12 +114,27 @@ class Service:
     def fingerprint(self, drafted: Drafted) -> str:
         return f"{drafted.run_id}-index-{self._index_version}"
 
-    def explanation(self, drafted: Drafted) -> Explanation:
-        """Return a response's `reg` field, with the exemplars' text only if `serve.exemplar_text` is on."""
-        exemplars = drafted.explanation["exemplars"]
+    def explanation(self, draft: Draft, where: Where) -> Explanation:
+        """Return a response's `reg` field. Exemplars show their text, and kept columns that the filter does not name,
+        only if `serve.exemplar_text` is on.
+        """
+        exemplars = draft.exemplars
         if not self.settings.config.serve.exemplar_text:
-            exemplars = [{name: exemplar[name] for name in CITED} for exemplar in exemplars]
-        return Explanation.model_validate(drafted.explanation | {"exemplars": exemplars})
+            shown = {*map(folded, CITED), *(name for name, _ in where)}
+            exemplars = [{name: one[name] for name in one if folded(name) in shown} for one in exemplars]
+        return Explanation.model_validate(draft.explanation() | {"exemplars": exemplars})
+
+    async def where(self, asked: Where, bound: Where) -> Where:
+        """Return a request's filter together with the one that its key is bound to."""
+        if any(name == column and not values <= allowed for name, values in asked for column, allowed in bound):
+            raise Refusal(403, "this key is bound to other values than `where` asks for", "where")
+        if {name for name, _ in asked} - set(map(folded, self._kept)):  # `reg index add` may have brought the column
+            self._kept = await asyncio.to_thread(lambda: kept_columns(Run.open(self.settings.run.folder)))
+        try:
+            check_columns(asked, self._kept)
+        except InputError as error:
+            raise Refusal(400, str(error), "where") from None
+        return bound + asked
 
     async def screen(self, dialogue: Dialogue) -> Verdict:
         """Screen a dialogue for a crisis. Very long messages take seconds, so they queue on a separate thread."""
@@ -121,27 +146,45 @@ class Service:
 
     async def events(self, request: ReplyRequest, streamed: bool) -> AsyncGenerator[list[Event], None]:
         """Yield a screened request's events. `Drafted` waits for the first words, so a failure can set the status."""
-        if request.verdict and request.verdict.risk:
-            self.metrics.crises.inc()
-            self.metrics.risks.labels(request.verdict.risk).inc()
+        risk = request.verdict and request.verdict.risk
+        if risk or (self.settings.llm and request.params):  # in front of an LLM, only fixed replies are written here
             events: list[Event] = []
             turn = observed_turn(request, self.settings.run.manifest.run_id, streamed, events.append)
-            answer_crisis(turn, self.settings.config.crisis)
+            if answer_crisis(turn, self.settings.config.crisis):
+                self.metrics.crises.inc()
+                self.metrics.risks.labels(risk).inc()
+            else:
+                answer_canned(turn, self.settings.config.llm.courtesies)
             yield events
             return
         try:
             self.settings.run.check_can_steer(request.steering, self.settings.llm is not None)
         except InputError as error:
             raise Refusal(400, str(error), "emotion") from None
+        with nullcontext() if request.is_forwarded else self.queued():
+            async with aclosing(self._generated(request, streamed)) as source:
+                async for events in source:
+                    yield events
+
+    async def drafted(self, request: ReplyRequest) -> Drafted:
+        """Run the pipeline on a request that asks for no reply."""
+        [[drafted]] = [events async for events in self.events(request, streamed=False)]
+        assert isinstance(drafted, Drafted)
+        return drafted
+
+    @contextmanager
+    def queued(self) -> Iterator[None]:
         if self._queued >= self.settings.config.serve.max_queue:
             raise Refusal(429, "the queue is full; try again shortly", code="queue_full")
         self._queued += 1
         try:
-            async with aclosing(self._generated(request, streamed)) as source:
-                async for events in source:
-                    yield events
+            yield
         finally:
             self._queued -= 1
+
+    async def off_loop(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function that runs the scorer or the tagger, on their thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._judging_pool, function, *arguments)
 
     async def tag(self, dialogues: list[Dialogue], replies: list[str]) -> list[dict[str, Any]]:
         return await self._in_slices(
@@ -149,18 +192,17 @@ class Service:
         )
 
     async def score(self, dialogues: list[Dialogue], replies: list[str]) -> list[dict[str, Any]]:
-        return await self._in_slices(lambda rows: self._scorer.score(dialogues[rows], replies[rows]), len(replies))
+        return await self._in_slices(lambda rows: self.scorer.score(dialogues[rows], replies[rows]), len(replies))
 
     async def _in_slices(self, judge: Callable[[slice], list[dict[str, Any]]], count: int) -> list[dict[str, Any]]:
         """Judge a few pairs at a time, so that requests take turns, and the work ends when a client leaves."""
-        loop = asyncio.get_running_loop()
         rows = []
         for start in range(0, count, _JUDGED_AT_ONCE):
-            rows += await loop.run_in_executor(self._judging_pool, judge, slice(start, start + _JUDGED_AT_ONCE))
+            rows += await self.off_loop(judge, slice(start, start + _JUDGED_AT_ONCE))
         return rows
 
     @cached_property
-    def _scorer(self) -> LoadedScorer:
+    def scorer(self) -> LoadedScorer:
         return LoadedScorer(threads=1)
 
     @cached_property
@@ -176,14 +218,14 @@ class Service:
                 async with aclosing(self._backend.events(request, streamed)) as source:
                     async for events in source:
                         if failed := next((event for event in events if isinstance(event, Failed)), None):
-                            raise Refusal(failed.status, failed.message, retry_after=failed.retry_after)
+                            raise Refusal(500, failed.message)
                         self.metrics.withheld.inc(
                             sum(isinstance(e, Finished) and e.completion.withheld for e in events)
                         )
                         pending += events
                         if started or len(pending) > 1 or not request.params:
                             first = pending[0]
-                            self.metrics.degraded.inc(isinstance(first, Drafted) and first.explanation["degraded"])
+                            self.metrics.degraded.inc(isinstance(first, Drafted) and first.draft.degraded)
                             started = True
                             yield pending
                             pending = []

@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from shutil import copyfileobj
@@ -21,6 +22,7 @@ from reg.corpus.inputs import Source, find_files, total_bytes
 from reg.corpus.reader import Corpus
 from reg.corpus.staging import reader_for, stage
 from reg.errors import InputError
+from reg.runtime.executor import Executor
 from reg.runtime.lease import Lease
 from reg.runtime.local import LocalExecutor
 from reg.runtime.parts import Part, store_part
@@ -29,6 +31,7 @@ from reg.runtime.progress import printable, say
 from reg.runtime.storage import Location
 from reg.runtime.workers import WorkerPool
 from reg.tagging import examples
+from reg.tagging.earlier import EarlierResults
 from reg.tagging.groups import breakdowns, dimensions_named
 from reg.tagging.measures import Scores, Tags
 from reg.tagging.output import Output
@@ -81,7 +84,8 @@ class TaggingJob:
             staged.tally.passed_over += passed_over
             say(f"Read {printable(staged.tally.line(), 1000)}")
 
-            untagged_parts, sizes = zip(*(part for parts, _ in staged.results for part in parts), strict=True)
+            parts = [part for group, _ in staged.results for part in group]
+            untagged_parts = [part.file for part in parts]
             schema = self._output_schema(staged.schema)
             input_columns = self._untagged(staged.schema.empty_table()).column_names
             summary = Summary(
@@ -89,29 +93,65 @@ class TaggingJob:
                 [source.file.name for source in files],
                 self.scoring.scorer_name if self.scoring else model.name,
                 Scores() if self.scoring else Tags(),
-                breakdowns(dimensions_named(self.by, schema.names), self.every, untagged_parts, input_columns),
+                breakdowns(
+                    dimensions_named(self.by if parts else (), schema.names), self.every, untagged_parts, input_columns
+                ),
                 Counter() if self.with_risk else None,
                 [record for _, records in staged.results for record in records],
             )
 
-            more_columns = self._more_columns()
-            folder = out.work / "-".join([model.name, *more_columns])
-            tagged_parts = [folder / file.name for file in untagged_parts]
-            if not set(tagged_parts) <= set(folder.children()):
-                model_folder = out.work / "taggers" / model.name
-                # An LLM is asked from this process, which has its key and keeps to its limit on concurrency.
-                workers = LocalExecutor() if self._asks_llm else executor
-                tag = partial(tag_parts, model, model_folder, untagged_parts, tagged_parts, sizes, workers)
-                label = "Scoring" if self.scoring else "Tagging"
-                workers.retry(partial(tag, more_columns=list(more_columns.values()), label=label))
-
+            added = pa.schema([field for field in schema if field.name not in input_columns])
+            tagged_parts = self._tagged(out, model, parts, added, executor)
             finish = partial(_finish, out, tagged_parts, schema, summary, staged.rejects, self.scoring, lease)
             summary = executor.retry(lambda: executor.call(finish, WorkerPool(1, threads=1)))
-            if report:
+            if report and parts:
                 report.delete_partial_writes()
                 report.write_bytes(page(summary, tagged_parts, self._marker(model)).encode())
                 summary.written.append(f"the report to {report}")
         return summary
+
+    def _tagged(
+        self, out: Output, model: TaggerModel, parts: list[Part], added: pa.Schema, executor: Executor
+    ) -> list[Location]:
+        """Return each part's file with the `added` columns. Only pairs that the earlier output lacks meet a model."""
+        more_columns = self._more_columns()
+        folder = out.work / "-".join([model.name, *more_columns])
+
+        def tag(untagged: Sequence[Part]) -> None:
+            if not {folder / part.file.name for part in untagged} <= set(folder.children()):
+                files, sizes = zip(*untagged, strict=True)
+                # An LLM is asked from this process, which has its key and keeps to its limit on concurrency.
+                workers = LocalExecutor() if self._asks_llm else executor
+                arguments = (
+                    out.work / "taggers" / model.name,
+                    files,
+                    [folder / file.name for file in files],
+                    sizes,
+                    workers,
+                )
+                label = "Scoring" if self.scoring else "Tagging"
+                workers.retry(
+                    partial(tag_parts, model, *arguments, more_columns=list(more_columns.values()), label=label)
+                )
+
+        judges = {"tagger": model.name} | ({"scorer": self.scoring.scorer_name} if self.scoring else {})
+        with closing(EarlierResults(out.place, added, judges)) as earlier:
+            if not earlier.count:
+                tag(parts)
+                return [folder / file.name for file, _ in parts]
+            new_parts = {}
+            for file, _ in parts:
+                pairs = file.read_table()
+                if new := pairs.filter([row is None for row in earlier.look_up(pairs)]):
+                    new_parts[file] = store_part(new, out.work / "pairs")
+            new_count = sum(part.pairs for part in new_parts.values())
+            kept_count = sum(part.pairs for part in parts) - new_count
+            say(f"{kept_count:,} pairs keep their earlier results, and {new_count:,} are new")
+            tag(list(new_parts.values()))
+            for file, _ in parts:
+                new = (folder / new_parts[file].file.name).read_table() if file in new_parts else None
+                (folder / "whole" / file.name).write_table(earlier.completed(file.read_table(), new))
+        return [folder / "whole" / file.name for file, _ in parts]
 
     @property
     def _asks_llm(self) -> bool:
@@ -134,8 +174,11 @@ class TaggingJob:
 
     def _store_parts(self, folder: Location, corpus: Corpus) -> tuple[list[Part], list[dict[str, Any]]]:
         """Store the untagged pairs. Return their parts, and the conversations that end unanswered and at risk."""
-        dimensions = dimensions_named(self.by, self._output_schema(corpus.schema).names)
+        dimensions = dimensions_named(
+            self.by if corpus.outline.has_rows else (), self._output_schema(corpus.schema).names
+        )
         corpus.author_columns = {one.column for one in dimensions if not (one.key or is_time_name(one.column))}
+        corpus.may_be_empty = True
         unanswered = UnansweredRisks()
         corpus.on_unanswered = unanswered.add if self.with_risk else None
         batches = corpus.batches(LLM_PART_PAIRS if self._asks_llm else PART_PAIRS)
@@ -213,7 +256,7 @@ def _finish(
     for number, file in enumerate(parts):
         summary.add(number, file)
     if scoring:
-        summary.checks = scoring.checks(summary, parts)
+        summary.checks = scoring.checks(summary, parts) if parts else {"failures": []}
     lease.check()
     if rejects:
         with out.rejects.create() as stream:

@@ -11,7 +11,8 @@ from typing import Any
 from reg.attributes.scores import BAD_SKILLS, PROBABILITIES, RATINGS, RUBRIC
 from reg.config.replying import Llm
 from reg.errors import UpstreamError
-from reg.generation.writers.endpoint import Client, Endpoint, escape_control_tokens
+from reg.generation.writers.content import escape_control_tokens, visible_text
+from reg.generation.writers.endpoint import Client, Endpoint
 from reg.messages import Dialogue
 
 _INSTRUCTIONS = "\n".join(
@@ -33,7 +34,7 @@ _TRIAL_PAIRS = 8
 
 def parse_scores(answer: str) -> dict[str, float] | None:
     """Return the scores in a model's answer, or None if one is missing, out of range, or given two values."""
-    answer = answer.lower().rpartition("</think>")[2].partition("<think>")[0]
+    answer = visible_text(answer).lower()
     scores = {}
     for name in RUBRIC:
         lowest, highest = (1, 5) if name in RATINGS else (0, 1)
@@ -70,9 +71,7 @@ class LlmScorer:
                 {"role": "user", "content": escape_control_tokens(case)},
             ]
             try:
-                async with client.turn():
-                    answer = await client.ask(messages=messages, temperature=0)
-                    return parse_scores(answer.choices[0].message.content or "") or {}
+                return parse_scores(await client.judge(messages)) or {}
             except UpstreamError as error:
                 if error.status not in (400, 413, 422):
                     raise

@@ -103,7 +103,7 @@ class Output:
             new = self.work / "new"
             old = self.work / "old"
             new.delete()
-            _copy(parts, new)
+            _copy(parts, schema, new)
             if self.place.exists():
                 old.delete()
                 self.place.move_to(old)
@@ -113,11 +113,13 @@ class Output:
             for file in self.place.children():
                 if file.name != UNFINISHED:
                     file.delete()
-            _copy(parts, self.place)
+            _copy(parts, schema, self.place)
             (self.place / UNFINISHED).delete()
 
 
-def _copy(parts: Sequence[Location], folder: Location) -> None:
+def _copy(parts: Sequence[Location], schema: pa.Schema, folder: Location) -> None:
     folder.filesystem.create_dir(folder.path)
+    if not parts:
+        part(folder, 0).write_table(schema.empty_table())
     for number, file in enumerate(parts):
         folder.filesystem.copy_file(file.path, part(folder, number).path)

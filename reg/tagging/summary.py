@@ -176,7 +176,8 @@ class Summary:
             for breakdown in self.breakdowns
         ]
         about = {"inputs": self.input_names, "scorer": self.judge, "rejected_rows": self.tally.rejected}
-        overall = described(self.overall, self.headline) | {"unscored_pairs": self.unscored}
+        overall = described(self.overall, self.headline) if self.tally.pairs else {"pairs": 0}
+        overall |= {"unscored_pairs": self.unscored}
         return about | overall | self.checks | {"breakdowns": tables}
 
 

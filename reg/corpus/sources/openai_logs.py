@@ -16,11 +16,14 @@ def recognises(row: Fields) -> bool:
 
 
 def records(row: Fields) -> Iterator[Record]:
-    request, response = (row.get(name) if isinstance(row.get(name), dict) else row for name in ("request", "response"))
-    assert request is not None and response is not None
-    request, response = request.get("body", request), response.get("body", response)
+    request, response = (_body(row, name) for name in ("request", "response"))
     conversation = response.get("conversation") or request.get("conversation") or row.get("conversation_id")
     name = conversation.get("id") if isinstance(conversation, dict) else conversation or response.get("id")
     fields = {"model": response.get("model"), "created_at": response.get("created_at", response.get("created"))}
     answered = {"choices": response["choices"]} if "choices" in response else response.get("output")
     yield exchange(name, request.get("messages", request.get("input")), answered, fields)
+
+
+def _body(row: Fields, name: str) -> Fields:
+    part = row[name] if isinstance(row.get(name), dict) else row
+    return dict(part.get("body", part))

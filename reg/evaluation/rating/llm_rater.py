@@ -4,11 +4,13 @@ import asyncio
 import json
 import re
 from collections.abc import Sequence
+from contextlib import aclosing
 
 from reg.config.replying import Llm
 from reg.corpus.rating_sheet import ASPECTS, Choice, Item
 from reg.errors import UpstreamError
-from reg.generation.writers.endpoint import Client, Endpoint, escape_control_tokens
+from reg.generation.writers.content import escape_control_tokens, visible_text
+from reg.generation.writers.endpoint import Client, Endpoint
 from reg.messages import Dialogue
 from reg.runtime.progress import bar, say
 
@@ -27,7 +29,7 @@ _TRIAL_ITEMS = 8
 
 def verdicts(answer: str) -> dict[str, str]:
     """Parse the model's verdict on each aspect. An aspect with no verdict, or with conflicting ones, is left out."""
-    answer = answer.lower().rpartition("</think>")[2].partition("<think>")[0]
+    answer = visible_text(answer).lower()
     found = {aspect: set(re.findall(aspect + _VERDICT, answer, re.MULTILINE)) for aspect in ASPECTS}
     return {aspect: matches.pop() for aspect, matches in found.items() if len(matches) == 1}
 
@@ -40,7 +42,12 @@ def agreed(forward: dict[str, str], backward: dict[str, str]) -> dict[str, Choic
 
 def rate(items: Sequence[Item], endpoint: Endpoint, config: Llm) -> list[dict[str, Choice]]:
     """Return the model's choices for each item. A failed item stays empty, so that the other ratings are not lost."""
-    return asyncio.run(_rate(items, Client(endpoint, config), config))
+
+    async def rated() -> list[dict[str, Choice]]:
+        async with aclosing(Client(endpoint, config)) as client:
+            return await _rate(items, client, config)
+
+    return asyncio.run(rated())
 
 
 async def _rate(items: Sequence[Item], client: Client, config: Llm) -> list[dict[str, Choice]]:
@@ -53,9 +60,7 @@ async def _rate(items: Sequence[Item], client: Client, config: Llm) -> list[dict
             {"role": "system", "content": _INSTRUCTIONS},
             {"role": "user", "content": escape_control_tokens(json.dumps(case, ensure_ascii=False))},
         ]
-        async with client.turn():
-            answer = await client.ask(messages=messages, temperature=0, max_tokens=config.max_tokens)
-            return verdicts(answer.choices[0].message.content or "")
+        return verdicts(await client.judge(messages))
 
     async def rate_item(item: Item) -> dict[str, Choice]:
         try:
@@ -69,7 +74,7 @@ async def _rate(items: Sequence[Item], client: Client, config: Llm) -> list[dict
     with bar("Rating", len(items), "items") as progress:
         choices = await asyncio.gather(*map(rate_item, items[:_TRIAL_ITEMS]))
         if not any(choices):
-            no_verdict = UpstreamError("the model's answers hold no verdict; use a larger one, or raise llm.max_tokens")
+            no_verdict = UpstreamError("the model's answers hold no verdict; use a larger one")
             raise failures[0] if failures else no_verdict
         choices += await asyncio.gather(*map(rate_item, items[_TRIAL_ITEMS:]))
     if gaps := sum(len(item_choices) < len(ASPECTS) for item_choices in choices):

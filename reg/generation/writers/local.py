@@ -35,6 +35,7 @@ Such a batch cannot be stopped early, so this limits how long it delays others o
 _LARGE_BYTES = 2**28
 _AFTER_CRISIS = "I'm so sorry."
 """Replaces an earlier crisis reply in the prompt. The full text would fill the context and be echoed back garbled."""
+_NOTHING_FOUND = "Help pages: Nothing here answers this. Ask the team."
 _QUERY_DECODING = Decoding(min_tokens=1, max_tokens=24)
 
 
@@ -86,6 +87,8 @@ class LocalWriter:
         """Build the prompt's tokens for a draft."""
         has_titles = self._run.config.prompt.passage_titles
         passages = [source.titled if has_titles else source.passage for source in draft.sources]
+        if draft.found_nothing and not draft.notice:  # the reply itself must then say so
+            passages = [_NOTHING_FOUND]
         exemplars = [] if passages else draft.exemplars[: self._run.config.prompt.exemplars]
         levels = to_codes([draft.attributes])[0]
         requested = [name in draft.requested for name in ATTRIBUTES]
@@ -139,6 +142,7 @@ class LocalWriter:
         changes["candidates"] = task.candidates
         if draft.sources:  # forcing a second sentence makes it likelier that the fact is distorted
             changes["min_tokens"] = min(defaults.min_tokens, 1)
+            changes["no_repeat_tokens"] = 2 * defaults.no_repeat_tokens  # or a second £1,000 could not be written
         if draft.sources or not draft.requested_emotion:
             changes["affect_sampling"] = 0
         if draft.requested_levels and not draft.sources and defaults.requested_min_tokens is not None:

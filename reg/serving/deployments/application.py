@@ -9,7 +9,7 @@ from reg.errors import InputError
 from reg.runtime.memory import WORKER_ENVIRONMENT
 from reg.serving.deployments.generation import Generation
 from reg.serving.deployments.ingress import Ingress
-from reg.serving.deployments.shards import ShardServer
+from reg.serving.deployments.shards import ShardServer, shares_of
 from reg.serving.settings import Settings
 
 NAME = "reg"
@@ -42,7 +42,7 @@ def application(settings: Settings, cores: int | None = None) -> serve.Applicati
             max_surge_percent=0 if cpus or (gpus and gpu_count) else 100,
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.2,
-            graceful_shutdown_timeout_s=config.timeout_seconds,
+            graceful_shutdown_timeout_s=settings.deadline_seconds,
             logging_config={"enable_access_log": False},
             **options,
         )
@@ -50,7 +50,7 @@ def application(settings: Settings, cores: int | None = None) -> serve.Applicati
     # Shards and the ingress reserve no CPU: they are idle most of the time, and must fit beside the generators.
     gpus_per_shard = round(_SHARDS_GPUS / (shard_count * config.shard_replicas), 4)
     shards = []
-    for number in range(shard_count):
+    for number, share in enumerate(shares_of(settings.run)):
         shard = deployment(
             ShardServer,
             f"shard-{number}",
@@ -59,7 +59,7 @@ def application(settings: Settings, cores: int | None = None) -> serve.Applicati
             num_replicas=config.shard_replicas,
             max_ongoing_requests=64,
         )
-        shards.append(shard.bind(settings.run.folder, settings.run.manifest.run_id, number))
+        shards.append(shard.bind(share))
     scaling = {
         "min_replicas": config.min_replicas,
         "max_replicas": max_replicas,
@@ -77,5 +77,12 @@ def application(settings: Settings, cores: int | None = None) -> serve.Applicati
         autoscaling_config=scaling,
         max_ongoing_requests=2 * config.batch_size,
     ).bind(settings, shards)
-    ingress = deployment(serve.ingress()(Ingress), "ingress", 0, 0, max_ongoing_requests=100 * config.max_queue)
+    ingress = deployment(
+        serve.ingress()(Ingress),
+        "ingress",
+        0,
+        0,
+        num_replicas=config.ingress_replicas,
+        max_ongoing_requests=100 * config.max_queue,
+    )
     return ingress.bind(settings, generation, shards)

@@ -36,7 +36,7 @@ def serve_on_ray(settings: Settings, host: str, port: int, placement: Placement,
         try:
             serve.start(http_options={"host": host, "port": port}, logging_config={"enable_access_log": False})
             ingress = serve.run(app, name=NAME)
-            while not ingress.can_reply.remote().result(timeout_s=_PATIENCE_SECONDS):
+            while not all(ingress.broadcast("can_reply").results(timeout_s=_PATIENCE_SECONDS)):
                 time.sleep(0.1)
             with suppress(KeyboardInterrupt):
                 on_ready()
@@ -45,7 +45,7 @@ def serve_on_ray(settings: Settings, host: str, port: int, placement: Placement,
                 raise JobError("the application was removed from the cluster")
             say("Finishing the requests in hand")
             with suppress(TimeoutError):
-                ingress.drain.remote().result(timeout_s=config.timeout_seconds + 5)
+                ingress.broadcast("drain").results(timeout_s=settings.deadline_seconds + 5)
         except (RuntimeError, TimeoutError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise JobError(f"the service failed: {cause}") from None

@@ -13,7 +13,7 @@ from reg.serving.worker import Worker
 
 class Generation:
     def __init__(self, settings: Settings, shards: Sequence[Any]) -> None:
-        self._worker = Worker(settings, RemoteIndex(shards, settings.run.manifest.run_id))
+        self._worker = Worker(settings, RemoteIndex(shards, settings.run))
 
     async def whole(self, request: ReplyRequest) -> list[Event]:
         return [event async for events in self._worker.events(request, streamed=False) for event in events]

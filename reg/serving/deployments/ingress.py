@@ -16,7 +16,10 @@ from reg.serving.settings import Settings
 
 class Ingress:
     def __init__(self, settings: Settings, generation: Any, shards: Sequence[Any]) -> None:
-        self._service = Service(settings, _RemoteBackend(generation, shards))
+        replica = (
+            serve.get_replica_context().replica_id.unique_id if settings.config.serve.ingress_replicas > 1 else None
+        )
+        self._service = Service(settings, _RemoteBackend(generation, shards), replica)
         self._watching = asyncio.ensure_future(self._service.watch())
 
     def __serve_build_asgi_app__(self) -> Any:

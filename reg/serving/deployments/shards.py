@@ -6,51 +6,83 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from reg.errors import InputError
+from reg.retrieval.filters import Where
 from reg.retrieval.index import Excluded, Found, merge
+from reg.run.run import Run
 from reg.runtime.storage import Location
 from reg.serving.live_shard import LiveShard
 
 PATIENCE_SECONDS = 3
 """After this long, a search goes on without a shard."""
+_OTHER_RUN_SECONDS = 300
 UNREACHABLE = (RayError, RayServeException, TimeoutError)
 
 
+class Share(NamedTuple):
+    """One deployment's share of a run's index."""
+
+    folder: Location
+    run_id: str
+    number: int
+    deployments: int
+
+
+def shares_of(run: Run) -> list[Share]:
+    return [Share(run.folder, run.manifest.run_id, number, len(run.shards)) for number in range(len(run.shards))]
+
+
 class ShardServer:
-    def __init__(self, folder: Location, run_id: str, number: int) -> None:
-        self._run_id = run_id
-        self._live = LiveShard(folder, run_id, number)
+    def __init__(self, share: Share) -> None:
+        self._share = share
+        self._live = LiveShard(*share)
+        self._other: tuple[Share, asyncio.Future[LiveShard]] | None = None
+        self._other_used_at = 0.0
 
     async def find(
-        self, run_id: str, queries: np.ndarray, k: int, exclude: Sequence[Excluded]
+        self, share: Share, queries: np.ndarray, k: int, exclude: Sequence[Excluded], filters: Sequence[Where]
     ) -> list[list[Found]] | None:
-        """Search the shard. Return None for queries from another run's encoder, as happens during a redeployment."""
-        return self._live.shard.find(queries, k, exclude) if run_id == self._run_id else None
+        """Search the share of the caller's run. While one run replaces another, that may not be this replica's own."""
+        live = self._live
+        if share != self._share:
+            self._other_used_at = time.monotonic()
+            if not self._other or self._other[0] != share:
+                self._other = share, asyncio.ensure_future(asyncio.to_thread(LiveShard, *share))
+            try:
+                live = await asyncio.shield(self._other[1])
+            except (InputError, OSError):  # the other run is gone from its folder
+                return None
+        return live.index.find(queries, k, exclude, filters)[0]
 
     async def version(self) -> int:
+        if time.monotonic() > self._other_used_at + _OTHER_RUN_SECONDS:
+            self._other = None
         return self._live.version
 
 
 class RemoteIndex:
     """Searches all shards, skipping a failed one until it answers again. It blocks, so keep it off the event loop."""
 
-    def __init__(self, shards: Sequence[Any], run_id: str) -> None:
+    def __init__(self, shards: Sequence[Any], run: Run) -> None:
         self._shards = shards
-        self._run_id = run_id
+        self._shares = shares_of(run)
         self._down = set[int]()
 
-    def find(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded]) -> tuple[list[list[Found]], bool]:
+    def find(
+        self, queries: np.ndarray, k: int, exclude: Sequence[Excluded], filters: Sequence[Where] = ()
+    ) -> tuple[list[list[Found]], bool]:
         """Return the best `k` matches for each query, and whether any shard was left out."""
         found = []
         deadline = time.monotonic() + PATIENCE_SECONDS
         pending = [number for number in range(len(self._shards)) if number not in self._down]
         for _ in range(2):  # a call can go to a replica that has only just died, and the shard may have another
-            calls = {number: self._shards[number].find.remote(self._run_id, queries, k, exclude) for number in pending}
+            calls = {n: self._shards[n].find.remote(self._shares[n], queries, k, exclude, filters) for n in pending}
             pending = []
             for number, call in calls.items():
                 try:

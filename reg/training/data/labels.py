@@ -11,9 +11,11 @@ from sklearn.metrics import f1_score
 from reg.attributes.levels import EMPATHY, LEVELS, UNSET, Labelled
 from reg.config.reading import Options, folded
 from reg.corpus.inputs import Source, find_files
+from reg.corpus.outline import RESERVED_COLUMNS
 from reg.corpus.reader import read_whole
 from reg.corpus.sources import epitome
 from reg.errors import InputError
+from reg.runtime.progress import printable, say
 from reg.safety.redaction import redact_pairs
 
 _CODES = {name: code for code, level in enumerate(LEVELS) for name in (level, str(code), f"{code}.0")}
@@ -65,6 +67,12 @@ def _labelled_pairs(table: pa.Table, source: Source) -> Iterator[tuple[tuple[str
         columns[file_attribute] = names["level"]
     if not any(columns.values()):
         raise InputError(f"{source.name}: no labels; add a column named {', or '.join(EMPATHY)}, with low, mid or high")
+
+    used = {*columns.values(), *RESERVED_COLUMNS, "rationales"}
+    for name in (name for name in table.column_names if name not in used and not name.endswith("_score")):
+        values = {str(value).strip().lower() for value in table[name].drop_null().to_pylist()}
+        if len(values - {""}) > 1 and values <= _CODES.keys():
+            say(f"{source.name}: ignoring the labels in {printable(name)}; a tagger learns only {', '.join(EMPATHY)}")
 
     for row in table.to_pylist():
         levels = []

@@ -63,8 +63,8 @@ class FileGroup:
         self._files: list[Location] = []
         self.removed = set[str]()
         digest = hashlib.sha256()
-        # The user's other columns are dropped: nothing is learnt from them, and a run must not hold them.
-        known_columns = [name for name in corpus.schema.names if name in RESERVED_COLUMNS]
+        # The user's other columns are dropped unless they are kept: nothing is learnt from them.
+        known_columns = [name for name in corpus.schema.names if name in (*RESERVED_COLUMNS, *config.keep)]
         for pairs in (batch.select(known_columns) for batch in corpus.batches(PART_PAIRS)):
             digest.update("".join(map(json.dumps, pairs.to_pylist())).encode())
             self.removed.update(*(removed_among(pairs, manifest, corpus.terms) for manifest in earlier))

@@ -50,7 +50,7 @@ def refresh(
     shard_count = config.retriever.shards
     shards = [_shard_folder(snapshot, number) / KEYS for number in range(shard_count)]
     shard_sizes = [len(range(number, pair_count, shard_count)) for number in range(shard_count)]
-    make_builder = partial(_ShardBuilder, snapshot, train_parts, config.retriever)
+    make_builder = partial(_ShardBuilder, snapshot, train_parts, config.retriever, config.data.keep)
     executor.map_parts("Indexing", make_builder, shards, shard_sizes, pool)
 
 
@@ -94,7 +94,8 @@ class _Embedder:
 class _ShardBuilder:
     """Builds and saves one index shard on each call."""
 
-    def __init__(self, snapshot: Location, parts: list[Location], config: Retriever) -> None:
+    def __init__(self, snapshot: Location, parts: list[Location], config: Retriever, kept: list[str]) -> None:
+        self._kept = kept
         self._snapshot = snapshot
         self._parts = parts
         self._config = config
@@ -105,6 +106,8 @@ class _ShardBuilder:
         for file in self._parts:
             pairs = file.read_table()
             shard_numbers = [shard_of(name, self._config.shards) for name in pairs["conversation_id"].to_pylist()]
-            indexed_parts.append(scoring.indexed(pairs.filter(np.equal(shard_numbers, number)), self._planner))
+            indexed_parts.append(
+                scoring.indexed(pairs.filter(np.equal(shard_numbers, number)), self._planner, self._kept)
+            )
         tables, keys = zip(*indexed_parts, strict=True)
         Shard.build(pa.concat_tables(tables), np.vstack(keys), self._config).save(_shard_folder(self._snapshot, number))

@@ -141,7 +141,7 @@ class _ShardRater:
         self._config = config
 
     def __call__(self, number: int) -> None:
-        shard = Shard.load(self._old[number], columns=None)
+        shard = Shard.load(self._old[number], whole=True)
         rated = self._affect_model.add_columns(shard.exemplars.select(["reply"]))
         keys = scoring.with_emotions(shard.keys.reconstruct_n(0, len(rated)), rated)
         Shard.build(shard.exemplars, keys, self._config).save(self._new[number])

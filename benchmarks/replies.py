@@ -1,0 +1,133 @@
+"""Blind rating of the ready-made run, beside its chat model with a plain instruction, people, and published systems.
+
+It writes each system's replies to the same real turns, and then runs `reg rate` on them. Files that exist are kept.
+"""
+
+import argparse
+import csv
+import json
+import random
+import re
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
+
+import reg
+from reg.cli.main import main as run_command
+from reg.config.loading import parse_overrides
+from reg.config.training import Prompt
+from reg.generation.prompt import ChatPrompts
+from reg.ready.cache import open_run
+from reg.reply.pipeline import ReplyPipeline
+from reg.reply.turn import ReplyRequest
+from reg.runtime.hub import READY_BASE
+
+PLAIN_INSTRUCTION = "Be empathetic. Reply briefly."
+PUBLISHED = "baseline1_vanilla_Qwen3-4B"
+SHARES = {"lend-an-ear": 0.3, "dialogues": 0.5, "banking77": 0.1, "goemotions": 0.1}
+
+
+def turns_of(data: Path, split: str, count: int) -> list[dict]:
+    """Draw turns from four public corpora. The two splits share no conversation."""
+    half = slice(split == "test", None, 2)
+    with (data / "banking77/train.csv").open(newline="") as file:
+        questions = [row["text"] for row in csv.DictReader(file)]
+    comments = [line.split("\t")[0] for line in (data / "goemotions/dev.tsv").read_text().splitlines()]
+    chats = [json.loads(line) for line in (data / "lend-an-ear/conversations.jsonl").read_text().splitlines()]
+    answered = published(data)
+    pools = {
+        "lend-an-ear": [
+            pair for pair in reg.read(chats[half]).to_pylist() if (pair["conversation_id"], pair["turn"]) in answered
+        ],
+        "dialogues": reg.read(data / f"empatheticdialogues/{split}.csv").to_pylist(),
+        **{
+            name: [
+                {
+                    "conversation_id": f"{name}-{n}",
+                    "turn": 2,
+                    "context": [{"role": "user", "content": text}],
+                    "reply": "",
+                }
+                for n, text in list(enumerate(texts))[half]
+                if "[" not in text
+            ]
+            for name, texts in (("banking77", questions), ("goemotions", comments))
+        },
+    }
+    return [turn for name, pool in pools.items() for turn in random.Random(0).sample(pool, round(count * SHARES[name]))]
+
+
+def published(data: Path) -> dict[tuple[str, int], str]:
+    rows = map(json.loads, (data / "lend-an-ear/replies.jsonl").read_text().splitlines())
+    return {(row["conversation_id"], row["turn"]): row["reply"] for row in rows if row["system"] == PUBLISHED}
+
+
+def by_reg(turns: list[dict], overrides: list[str]) -> list[str]:
+    run = open_run(None)
+    pipeline = ReplyPipeline(run, run.reply_config(parse_overrides(overrides)), in_bulk=True)
+    return [answer.texts[0] for answer in pipeline.answer([ReplyRequest(turn["context"]) for turn in turns])]
+
+
+def by_plain_model(turns: list[dict]) -> list[str]:
+    """The same chat model and engine, with no adapter, exemplar, screen or check."""
+    writer = ReplyPipeline(run := open_run(None, READY_BASE.name), in_bulk=True).generator
+    prompts = ChatPrompts(
+        writer.prompts.tokenizer, Prompt(instruction=PLAIN_INSTRUCTION, levels=False, context_tokens=512)
+    )
+    decoding = run.reply_config({"decoding.max_tokens": 160, "decoding.no_repeat_tokens": 0}).decoding
+    sources = [prompts.source(turn["context"], [], []) for turn in turns]
+    return list(map(prompts.text, writer.engine.generate(sources, decoding)))
+
+
+def write(file: Path, turns: list[dict], replies: list[str | None]) -> None:
+    rows = [
+        {name: turn[name] for name in ("conversation_id", "turn", "context")}
+        | {"reply": reply, "reference": turn["reply"]}
+        for turn, reply in zip(turns, replies, strict=True)
+        if reply is not None
+    ]
+    file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+def describe(file: Path) -> str:
+    replies = [json.loads(line)["reply"] for line in file.read_text().splitlines()]
+    [(opening, count)] = Counter(" ".join(reply.lower().split()[:3]) for reply in replies).most_common(1)
+    cut_off = sum(not re.search(r"[.!?]\W*$", reply) for reply in replies)
+    words = fmean(len(reply.split()) for reply in replies)
+    return (
+        f"{file.name}: {words:.0f} words, {count / len(replies):.0%} open with {opening!r}, {cut_off} end mid-sentence"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options, such as --llm-url, go to `reg rate`.")
+    parser.add_argument("data", type=Path, help="a folder of the public corpora, as recipes/README.md describes")
+    parser.add_argument("folder", type=Path, help="for the replies and the sheet")
+    parser.add_argument("--split", choices=("valid", "test"), default="test")
+    parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument(
+        "--variant", action="append", default=[], metavar="KEY=VALUE,…", help="also with these settings"
+    )
+    args, rating_options = parser.parse_known_args()
+    turns = turns_of(args.data, args.split, args.turns)
+    known = published(args.data)
+    systems = {
+        "reg": lambda: by_reg(turns, []),
+        **{variant: lambda variant=variant: by_reg(turns, variant.split(",")) for variant in args.variant},
+        "plain": lambda: by_plain_model(turns),
+        "qwen3-4b": lambda: [known.get((turn["conversation_id"], turn["turn"])) for turn in turns],
+    }
+    args.folder.mkdir(parents=True, exist_ok=True)
+    files = [args.folder / f"{name}.jsonl" for name in systems]
+    for file, replies in zip(files, systems.values(), strict=True):
+        started = time.monotonic()
+        if not file.exists():
+            write(file, turns, replies())
+        print(describe(file), f"({time.monotonic() - started:.0f} s)", flush=True)
+    sheet = [] if "--sheets" in rating_options else ["--out", str(args.folder / "sheet.csv")]
+    raise SystemExit(run_command(["rate", *map(str, files), *sheet, *rating_options]))
+
+
+if __name__ == "__main__":
+    main()

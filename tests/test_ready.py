@@ -1,0 +1,134 @@
+"""The ready-made run, with a tiny chat model and adapter in the place of the real ones."""
+
+import io
+import json
+import shutil
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from support import RELEASED, dialogue
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+import reg
+from reg import samples
+from reg.cli.main import main
+from reg.config import loading
+from reg.generation import generator
+from reg.generation.engines.ctranslate2_engine import of_like_length
+from reg.generation.generator import Generator
+from reg.generation.tasks import Completion
+from reg.ready.cache import open_run
+from reg.reply.checking import whole_sentences
+from reg.runtime.hub import READY_BASE, HubModel
+
+pytestmark = pytest.mark.xdist_group("ready")
+
+JOB = dialogue("I lost my job.")
+UNCHECKED = {"check": {"harm": None}}
+
+
+@pytest.fixture(scope="module")
+def ready(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ready")
+    adapted = Generator.pretrained("g1.model", str(tiny / "llama"), 0)
+    adapted.add_adapters(2, first_layer=1)
+    for name, weights in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weights)
+    adapted.model.save_pretrained(folder / "adapter")
+    pq.write_table(pq.read_table(samples.EXEMPLARS).take(list(range(0, 2000, 40))), folder / "exemplars.parquet")
+    presets = shutil.copytree(loading._PRESETS, folder / "configs")
+    text = (presets / "ready.yaml").read_text().replace("retriever:\n", f"retriever:\n  model: {tiny}/encoder\n")
+    (presets / "ready.yaml").write_text(text.replace("max_tokens: 96", "max_tokens: 12"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "_PRESETS", presets)
+        patch.setattr(generator, "READY_BASE", HubModel(str(tiny / "llama")))
+        patch.setattr(samples, "ADAPTER", folder / "adapter")
+        patch.setattr(samples, "EXEMPLARS", folder / "exemplars.parquet")
+        yield open_run(None)
+
+
+def test_what_is_bundled_fits_together():
+    exemplars = pq.read_table(samples.EXEMPLARS)
+    config = json.loads((samples.ADAPTER / "adapter_config.json").read_text())
+    assert (len(exemplars) > 3000, config["base_model_name_or_path"]) == (True, READY_BASE.name)
+
+
+def test_it_is_built_once_and_replies_with_its_adapter(ready, tiny, capsys):
+    reply = reg.load(decoding={"engine": "torch"}, **UNCHECKED).reply(JOB)
+    assert "Making" not in capsys.readouterr().err
+    assert (len(reply.exemplars), len(reply.attributes)) == (1, 4)
+    assert ready.manifest.terms.keys() >= {"exemplars", "tagger", "screen"}
+    plain = open_run(None, str(tiny / "llama"))
+    weights = [Generator.load(run.layout.generator).model.model.layers for run in (ready, plain)]
+    is_changed = [not torch.equal(a.mlp.up_proj.weight, b.mlp.up_proj.weight) for a, b in zip(*weights, strict=True)]
+    assert (is_changed, bool(reg.load(model=str(tiny / "llama"), **UNCHECKED).reply(JOB).text)) == ([False, True], True)
+
+
+def test_prompts_of_unequal_length_share_a_batch_and_get_their_own_replies(ready):
+    assert of_like_length([50, 10, 200, 30, 31, 32, 33], slack=24) == [[1, 3, 4, 5], [6, 0], [2]]
+    bot = reg.load(**UNCHECKED)
+    dialogues = [dialogue("I lost my job. " + "so " * n) for n in (0, 3, 9, 60)]
+    assert [reply.text for reply in bot.replies(dialogues)] == [bot.reply(one).text for one in dialogues]
+
+
+def test_the_commands_need_no_run(ready, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("I lost my job.\n"))
+    assert main(["chat", "check.harm=null"]) == 0
+    assert capsys.readouterr().out == f"reg> {reg.load(**UNCHECKED).reply(JOB).text}\n"
+    assert main(["tour", "--out", str(tmp_path)]) == 0
+    shown = capsys.readouterr().out
+    assert (shown.index("south") < shown.index("north"), shown.count("reg> ")) == (True, 3)
+    assert main(["index", "add", "reg:ready", "reg:sample"]) == 2
+    assert str(ready.folder) in capsys.readouterr().err
+
+
+def test_training_can_start_from_it(ready, tiny, tmp_path):
+    words = [f"data.train={tiny}/chats.jsonl", "g1.max_examples=8", "joint.max_examples=8", "data.valid_pairs=2"]
+    assert (
+        main(["train", "ready", "--out", str(tmp_path), *words, "g1.learning_rate=1e-9", "joint.learning_rate=1e-9"])
+        == 0
+    )
+    start, end = (Generator.load(run.layout.generator).state_dict() for run in (ready, open_run(tmp_path)))
+    assert all(torch.allclose(start[name], end[name], atol=0.05, rtol=0.02) for name in start)
+
+
+def test_a_model_that_cannot_chat_or_be_found_is_refused(ready, tiny):
+    for model, problem in ((str(tiny / "t5"), "cannot chat"), ("no/such-model", "cannot be downloaded")):
+        with pytest.raises(reg.InputError, match=problem):
+            reg.load(model=model)
+    with pytest.raises(reg.InputError, match="its own generator"):
+        reg.load(RELEASED / "4/run", model="any")
+
+
+def test_a_reply_at_the_length_limit_ends_with_its_last_whole_sentence():
+    texts = [whole_sentences(Completion(text, "length")).text for text in ("Oh no. What did", "Oh. No?", "Oh no, what")]
+    assert texts == ["Oh no.", "Oh. No?", "Oh no, what"]
+
+
+@pytest.mark.parametrize("is_chat", [True, False])
+def test_an_exported_model_gives_the_same_reply_in_plain_transformers(ready, tmp_path, is_chat):
+    run = ready.folder.path if is_chat else str(RELEASED / "4/run")
+    decoding = {"engine": "torch", "candidates": 1, "requested_candidates": 1, "guard_sentiment": False}
+    bot = reg.load(run, decoding=decoding | ({"no_repeat_tokens": 0} if is_chat else {}), **UNCHECKED)
+    messages, levels = dialogue("Hi", "How are you?", "I lost my job."), {"exploration": "high"}
+    reply = bot.reply(messages, levels)
+    out = tmp_path / "model"
+    assert main(["export", run, "--out", str(out)]) == 0
+
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    model = (AutoModelForCausalLM if is_chat else AutoModelForSeq2SeqLM).from_pretrained(out, dtype=torch.float32)
+    given = {"levels": levels, "planned": reply.attributes, "exemplars": reply.exemplars}
+    if is_chat:  # REG decodes each text that it has cut, and this tokenizer loses unknown words in that
+        for holder in (*messages, *reply.exemplars, *(exemplar["context"][-1] for exemplar in reply.exemplars)):
+            name = "reply" if "reply" in holder else "content"
+            holder[name] = tokenizer.decode(tokenizer.encode(holder[name]), skip_special_tokens=True)
+    inputs = tokenizer.apply_chat_template(messages, **given, add_generation_prompt=True, return_tensors="pt")
+    written = model.generate(**inputs)[0, inputs["input_ids"].shape[1] * is_chat :]
+    assert (
+        whole_sentences(Completion(tokenizer.decode(written, skip_special_tokens=True).strip(), "length")).text
+        == reply.text
+    )
+    assert all(text in (out / "README.md").read_text() for text in ("Non-commercial", "| empathy"))
+    assert main(["export", run, "--out", str(out)]) == 2
