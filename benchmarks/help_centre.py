@@ -47,9 +47,9 @@ def searched(grounder: Grounder, turns: list[dict], pages: Location) -> tuple[li
 def finding(turns: list[dict], pages: Location, overrides: list[str]) -> None:
     variants = {
         "REG": [],
-        "no reranker": ["search.reranker=null"],
+        "with the run's own encoder": ["search.encoder=null"],
         "the last message as the query": ["search.query=message"],
-        "dense retrieval alone": ["search.reranker=null"],
+        "dense retrieval alone": [],
     }
     rows = []
     for name, changes in variants.items():
@@ -94,9 +94,11 @@ def at_scale(turns: list[dict], pages: Location, count: int) -> None:
     words = " ".join(passage.passage for passage in real).split()
     rows = ({"title": rng.choice(real).title, "text": " ".join(rng.choices(words, k=35))} for _ in range(count))
 
-    def embed(texts: list[str]) -> np.ndarray:
+    def embed(texts: list[str], as_documents: bool) -> np.ndarray:
         return (
-            grounder._embed(texts) if len(texts) == 1 else np.random.default_rng().normal(size=(len(texts), 384)) / 20
+            np.random.default_rng().normal(size=(len(texts), 384)) / 20
+            if as_documents
+            else grounder.embed(texts, False)
         )
 
     with tempfile.TemporaryDirectory() as folder:

@@ -189,7 +189,7 @@ def test_serving(nodes, tmp_path):
     assert answers(f"http://{HEAD}:8000/v1/models", 401)
 
 
-def test_a_change_to_another_run_and_back_fails_no_request(nodes, tmp_path):
+def test_a_change_to_another_run_and_back_fails_or_degrades_no_request(nodes, tmp_path):
     Location.of(RELEASED / "1/run").copy_to(Location.of(other := f"s3://{BUCKET}/runs/2"))
     seen, done = Counter(), threading.Event()
 
@@ -203,10 +203,9 @@ def test_a_change_to_another_run_and_back_fails_no_request(nodes, tmp_path):
         try:
             for run in (other, RUN):
                 deploy(nodes, tmp_path, run)
-                wait_for(lambda: not ask(nodes).json()["reg"]["degraded"], 30)
                 assert ask(nodes).json()["system_fingerprint"].startswith(Run.open(run).manifest.run_id)
         finally:
             done.set()
     print(f"Requests by status and degraded: {dict(seen)}")
     assert not any(one.exception() for one in clients)
-    assert {status for status, _ in seen} == {200}
+    assert seen.keys() == {(200, False)}

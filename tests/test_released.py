@@ -109,3 +109,8 @@ def test_a_missing_id_derives_as_it_did(tmp_path):
         json.dumps({"messages": [{"role": "system", "content": None}, *dialogue(" é", "b")]})
     )
     assert reg.read(tmp_path / "chat.jsonl")["conversation_id"].to_pylist() == ["8e2603d448094e97"]
+
+
+def test_kept_columns_still_filter():
+    found = reg.load(RELEASED / "5/run").retrieve(dialogue("I lost my job."), k=3, where={"tenant": "b"})
+    assert [exemplar["tenant"] for exemplar in found] == ["b"] * 3

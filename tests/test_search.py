@@ -7,13 +7,11 @@ import zipfile
 
 import matplotlib
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
 from sklearn.feature_extraction.text import HashingVectorizer
 from support import RELEASED, dialogue, saved
-from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 from upstream import WORDS, Searx, Upstream
 
 import reg
@@ -34,7 +32,6 @@ from reg.search.facts import Facts
 from reg.search.needs import need_of
 from reg.search.passages import MAX_WORDS, Passage, passages_of
 from reg.search.queries import as_query, recent_context, redacted_context
-from reg.search.reranker import Reranker
 from reg.training.data.knowledge import read_knowledge
 
 RUN, REPLY, NOTICE = Run.open(RELEASED / "2/run"), "".join(WORDS), Search().notice
@@ -89,7 +86,7 @@ def test_nothing_from_before_a_crisis_message_is_seen_for_a_query():
     ) == dialogue("ok, [email]")
 
 
-def by_letters(texts):
+def by_letters(texts, as_documents=False):
     """A crude encoder, which brings together texts that share runs of letters."""
     return HashingVectorizer(analyzer="char_wb", ngram_range=(4, 4), n_features=512).transform(texts).toarray()
 
@@ -150,7 +147,7 @@ def test_each_kind_of_document_is_found_and_followed(tmp_path, monkeypatch, caps
 def test_the_index_is_kept_between_starts_and_only_new_passages_are_embedded(tmp_path):
     embedded = []
 
-    def counting(texts):
+    def counting(texts, as_documents):
         embedded.extend(text for text in texts if text != "probe")
         return by_letters(texts)
 
@@ -181,19 +178,6 @@ def test_a_reply_that_goes_beyond_its_sources_is_withheld(tmp_path, llm):
     for written, sent in (("It is £4.", "It is £4."), ("It is £7.", Search().unsupported)):
         llm.answer = lambda said, written=written: written
         assert bot.reply(dialogue("How much is the ferry fare?"), search=tmp_path).text == sent
-
-
-def test_the_reranker_scores_as_its_model_does(tiny, tmp_path):
-    torch.manual_seed(0)
-    model = BertForSequenceClassification(
-        BertConfig.from_pretrained(tiny / "encoder", num_labels=1, initializer_range=0.3)
-    )
-    model.eval().save_pretrained(tmp_path)
-    tokenizer = AutoTokenizer.from_pretrained(tiny / "encoder", model_input_names=["input_ids", "token_type_ids"])
-    tokenizer.save_pretrained(tmp_path)
-    passages = ["so sorry", "my day is good"]
-    expected = [model(**tokenizer("what is it", one, return_tensors="pt")).logits.sigmoid().item() for one in passages]
-    assert Reranker(str(tmp_path))("what is it", passages) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize("engine", ["ctranslate2", "torch"])

@@ -95,15 +95,13 @@ class Search(Section):
     earlier ones that they follow up on, if they seem to need a fact. message: always the user's last message.
     """
     min_need: Share = 0.2
-    """The run's generator writes a query if it gives at least this probability that a search is needed."""
+    """A search is made if the probability that the message needs a fact is at least this."""
     passages: int = Field(default=1, ge=1, le=5)
     """How many of the best passages the run's generator reads."""
-    reranker: str | None = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    """A Hugging Face name or folder of the BERT cross-encoder that ranks passages. It is downloaded on first use."""
-    min_relevance: Share = 0.0001
-    """A search has found nothing if the reranker gives no passage this much."""
+    encoder: str | None = "intfloat/e5-small-v2"
+    """The sentence encoder for documents, which is downloaded on first use. If unset, the run's own."""
     min_similarity: float = Field(default=0.25, ge=-1, le=1)
-    """Without a reranker, a passage is dropped if its cosines to the query and the question are both below this."""
+    """A search has found nothing if every passage's cosines to the query and to the question are below this."""
     timeout_seconds: float = Field(default=3, gt=0, le=60)
     """How long a search may take."""
     query_seconds: PositiveFloat = 8

@@ -4,18 +4,19 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
-from scipy.special import logit
 
 from reg.config.replying import ReplyConfig
-from reg.errors import InputError, JobError, UpstreamError
+from reg.errors import InputError, UpstreamError
 from reg.generation.draft import Draft
 from reg.generation.writers.llm import LlmWriter
 from reg.generation.writers.local import LocalWriter
 from reg.messages import Dialogue
 from reg.retrieval.encoder import Encoder
+from reg.runtime.hub import HubModel
 from reg.runtime.progress import say
 from reg.runtime.storage import Location
 from reg.search.documents import Documents
@@ -23,15 +24,13 @@ from reg.search.needs import need_of
 from reg.search.passages import Passage, Provider, Unavailable
 from reg.search.places import SearchSource
 from reg.search.queries import as_query, recent_context, redacted_context
-from reg.search.reranker import Reranker
 from reg.search.web import Web
 
 MAX_PASSAGES = 5
 """The most passages that are kept from one search."""
 _MAX_CONCURRENT_SEARCHES = 64
 _ORDER_WEIGHT = 0.04
-_LIKELY_NEED = 0.5
-_FUSED_ORDER_WEIGHT = 0.5
+_PASSAGE_TOKENS = 192
 
 
 class Grounder:
@@ -49,18 +48,23 @@ class Grounder:
         self._model_lock = threading.Lock()
         self._reported_errors = set[str]()
         self._providers: dict[SearchSource, Provider] = {}
-        self._reranker = None
+
+    @cached_property
+    def _document_encoder(self) -> Encoder:
         try:
-            self._reranker = Reranker(config.search.reranker) if config.search.reranker else None
-        except (InputError, JobError) as error:
-            say(f"Passages are ranked less well, without search.reranker: {error}")
+            if name := self._config.search.encoder:
+                folder = HubModel(name).download()
+                return Encoder.pretrained(folder, _PASSAGE_TOKENS, "search.encoder").in_int8(Path(folder))
+        except InputError as error:
+            say(f"Documents are searched less well, with the run's own encoder: {error}")
+        return self._encoder
 
     def provider(self, source: SearchSource) -> Provider:
         """Return the provider that searches `source`, creating it on first use."""
         if source not in self._providers:
             seconds = self._config.search.timeout_seconds
             self._providers[source] = (
-                Documents(source, seconds, self._embed) if isinstance(source, Location) else Web(source, seconds)
+                Documents(source, seconds, self.embed) if isinstance(source, Location) else Web(source, seconds)
             )
         return self._providers[source]
 
@@ -76,7 +80,7 @@ class Grounder:
             question = dialogue[-1]["content"] if self._config.search.query == "message" else need.question
             # A tuned generator has learnt when to search the web, and misses many questions about a user's documents.
             may_ask = self._query_writer is None or isinstance(source, Location)
-            if query := query or (question if may_ask and need.probability >= _LIKELY_NEED else ""):
+            if query := query or (question if may_ask and need.probability >= self._config.search.min_need else ""):
                 searches[row] = self._pool.submit(self._grounded, drafts[row], question, query, self.provider(source))
         return [searches.get(row) for row in range(len(drafts))]
 
@@ -100,7 +104,7 @@ class Grounder:
             if not (query := as_query(pending_query if isinstance(pending_query, str) else pending_query())):
                 return draft
             if passages := list(dict.fromkeys(provider.find(query, question))):
-                found = self._ranked(passages, query, question)[:MAX_PASSAGES]
+                found = self._ranked(passages, query, question, keep_order=isinstance(provider, Documents))
         except (Unavailable, UpstreamError, OSError) as error:
             if str(error) not in self._reported_errors:
                 self._reported_errors.add(str(error))
@@ -109,19 +113,18 @@ class Grounder:
             return replace(draft, query=query, degraded=True, notice=self._config.search.notice, found_nothing=True)
         return replace(draft, query=query, found=tuple(found), sources=tuple(found[: self._passages]))
 
-    def _ranked(self, passages: list[Passage], query: str, question: str) -> list[Passage]:
-        """Return the passages that may hold the answer, best first. The provider's order counts too."""
-        texts = [passage.titled for passage in passages]
-        places = np.log1p(range(len(passages)))
-        if self._reranker:
-            with self._model_lock:
-                relevance = self._reranker(question, texts)
-            order = np.argsort(_FUSED_ORDER_WEIGHT * places - logit(relevance), kind="stable")
-            return [passages[n] for n in order] if relevance.max() >= self._config.search.min_relevance else []
-        cosines = self._embed(texts) @ self._embed([query, question]).T
-        order = np.argsort(_ORDER_WEIGHT * places - cosines.mean(axis=1), kind="stable")
-        return [passages[n] for n in order if cosines[n].max() >= self._config.search.min_similarity]
-
-    def _embed(self, texts: Sequence[str]) -> np.ndarray:
+    def _ranked(self, passages: list[Passage], query: str, question: str, keep_order: bool) -> list[Passage]:
+        """Return the passages, best first, or none if they are all far from the query and from the question."""
+        passages = passages[:MAX_PASSAGES] if keep_order else passages
         with self._model_lock:
-            return self._encoder.embed_texts(texts)
+            vectors = self._encoder.embed_texts([query, question, *(passage.titled for passage in passages)])
+        cosines = vectors[2:] @ vectors[:2].T
+        is_near = cosines.max(axis=1) >= self._config.search.min_similarity
+        if keep_order:
+            return passages if is_near.any() else []
+        order = np.argsort(_ORDER_WEIGHT * np.log1p(range(len(passages))) - cosines.mean(axis=1), kind="stable")
+        return [passages[n] for n in order if is_near[n]][:MAX_PASSAGES]
+
+    def embed(self, texts: Sequence[str], as_documents: bool) -> np.ndarray:
+        with self._model_lock:
+            return self._document_encoder.embed_texts(texts, as_documents)

@@ -38,8 +38,8 @@ class Encoder(nn.Module):
         self.eval()
 
     @classmethod
-    def pretrained(cls, name: str, context_tokens: int) -> Self:
-        with loading("retriever.model", name, "a BERT-like sentence encoder"):
+    def pretrained(cls, name: str, context_tokens: int, key: str = "retriever.model") -> Self:
+        with loading(key, name, "a BERT-like sentence encoder"):
             model, tokenizer = model_and_tokenizer(AutoModel, name)
             if model.config.is_encoder_decoder:
                 raise ValueError(f"it is a {model.config.model_type} model")
@@ -62,10 +62,17 @@ class Encoder(nn.Module):
                 Pooling.load(path),
             )
             encoder.preference.load_state_dict(safetensors.torch.load_file(path / _PREFERENCE_FILE))
-            config = encoder.model.config
-            if int8 and config.model_type == "bert" and config.hidden_act == "gelu" and encoder.pooling.mode == "mean":
-                encoder._int8 = _int8_encoder(path)
-        return encoder
+            return encoder.in_int8(path) if int8 else encoder
+
+    def in_int8(self, path: Path) -> Self:
+        """Embed with CTranslate2 from now on, if it can run this model, which is saved at `path`."""
+        if (
+            self.model.config.model_type == "bert"
+            and self.model.config.hidden_act == "gelu"
+            and self.pooling.mode == "mean"
+        ):
+            self._int8 = _int8_encoder(path)
+        return self
 
     def save(self, path: Path) -> None:
         self.model.save_pretrained(path)
@@ -73,11 +80,13 @@ class Encoder(nn.Module):
         self.pooling.save(path)
         safetensors.torch.save_file(self.preference.state_dict(), path / _PREFERENCE_FILE)
 
-    def tokenize(self, dialogues: Sequence[Dialogue]) -> list[list[int]]:
+    def tokenize(self, dialogues: Sequence[Dialogue], as_documents: bool = False) -> list[list[int]]:
         """Return the token ids of each dialogue's joined messages. A long dialogue loses its start."""
         max_characters = _CHARACTERS_PER_TOKEN * self.tokenizer.model_max_length
         texts = [" ".join(message["content"] for message in dialogue)[-max_characters:] for dialogue in dialogues]
-        prompt = self.tokenizer.encode(self.pooling.prompt.rstrip(), add_special_tokens=False)
+        prompt = self.tokenizer.encode(
+            (self.pooling.document_prompt if as_documents else self.pooling.prompt).rstrip(), add_special_tokens=False
+        )
         room = self.tokenizer.model_max_length - len(prompt)
         rows = self.tokenizer(texts, truncation=True, max_length=room, split_special_tokens=True)["input_ids"]
         start = int(bool(rows) and rows[0][0] in (self.tokenizer.cls_token_id, self.tokenizer.bos_token_id))
@@ -90,9 +99,11 @@ class Encoder(nn.Module):
         return nn.functional.normalize(self.pooling(states, batch["attention_mask"]))
 
     @torch.no_grad()
-    def embed(self, dialogues: Sequence[Dialogue], precision: Precision = "fp32") -> np.ndarray:
+    def embed(
+        self, dialogues: Sequence[Dialogue], precision: Precision = "fp32", as_documents: bool = False
+    ) -> np.ndarray:
         """Return unit vectors [dialogues, width] as an array, without gradients."""
-        tokens = self.tokenize(dialogues)
+        tokens = self.tokenize(dialogues, as_documents)
         if self._int8:  # Embedding dialogues singly is no slower than batching, since nothing is padded.
             states = (np.asarray(self._int8.forward_batch([row]).last_hidden_state) for row in tokens)
             sums = np.concatenate([token_states.sum(axis=1) for token_states in states])
@@ -104,8 +115,8 @@ class Encoder(nn.Module):
                 vectors[rows] = self([tokens[row] for row in rows]).float().cpu().numpy()
         return vectors
 
-    def embed_texts(self, texts: Sequence[str]) -> np.ndarray:
-        return self.embed([[{"role": "assistant", "content": text}] for text in texts])
+    def embed_texts(self, texts: Sequence[str], as_documents: bool = False) -> np.ndarray:
+        return self.embed([[{"role": "assistant", "content": text}] for text in texts], as_documents=as_documents)
 
     def query(self, vectors: Tensor, steering: Tensor) -> Tensor:
         """Return the queries for the index [rows, width + 12 + emotions], in the same layout as `scoring.keys`."""

@@ -19,7 +19,9 @@ class Pooling:
     mode: str = "mean"
     """mean, max, cls or lasttoken."""
     prompt: str = ""
-    """Goes before every text. Contexts are compared with contexts, so both get the prompt of a query."""
+    """Goes before a query. Exemplars' contexts are compared with a context, so they get it too."""
+    document_prompt: str = ""
+    """Goes before a passage of a document."""
 
     @classmethod
     def of_model(cls, name: str) -> Self:
@@ -36,9 +38,11 @@ class Pooling:
         if modes not in (["mean"], ["max"], ["cls"], ["lasttoken"]):
             raise ValueError(f"it pools by {modes}")
         settings = _read(name, "config_sentence_transformers.json") or {}
-        prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name") or "query")
-        # E5's models need this prompt, and say so only on their cards.
-        return cls(modes[0], prompt or ("query: " if re.search(r"\be5-(small|base|large)", name) else ""))
+        prompts = settings.get("prompts") or {}
+        if not any(prompts.values()) and re.search(r"\be5-(small|base|large)", name):  # only their cards say so
+            prompts = {"query": "query: ", "passage": "passage: "}
+        prompt = prompts.get(settings.get("default_prompt_name") or "query", "")
+        return cls(modes[0], prompt, prompts.get("document") or prompts.get("passage", ""))
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -1,19 +1,17 @@
 """Downloading a model from the Hugging Face hub, once, with a progress bar."""
 
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 from tqdm import tqdm
 
-from reg.errors import InputError, JobError
+from reg.errors import InputError
 from reg.runtime.progress import say
 
-_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "README.md"]
-_OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "consolidated*"]
+_SUFFIXES = (".json", ".txt", ".model", ".jinja", "README.md", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -26,38 +24,51 @@ class HubModel:
         """Return the folder that holds the model. A cached one is used without a network."""
         if Path(self.name).is_dir():
             return self.name
-        options: dict[str, Any] = {"revision": self.revision, "allow_patterns": _FILES}
-        with suppress(OSError, ValueError):
-            cached = Path(snapshot_download(self.name, local_files_only=True, **options))
-            if _is_complete(cached):
-                return str(cached)
-        say(f"Downloading {self.name}")
         try:
-            folder = snapshot_download(self.name, ignore_patterns=_OTHER_FORMATS, tqdm_class=_Bar, **options)
-        except (OSError, ValueError) as error:
+            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+            if isinstance(cached, str) and _is_complete(Path(cached).parent):
+                return str(Path(cached).parent)
+            folder = self._download_files()
+        except (OSError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"{self.name}: cannot be downloaded ({type(error).__name__}); check its name, the network, the free "
-                "space and, for a gated model, HF_TOKEN. A repeated command goes on where this one stopped"
+                "space and, for a gated model, HF_TOKEN"
             ) from None
-        if not _is_complete(Path(folder)):
-            raise JobError(f"{self.name}: has no safetensors weights or no tokenizer, or the hub cannot be reached")
+        if not _is_complete(folder):
+            raise InputError(f"{self.name}: has no safetensors weights or no tokenizer; name another model")
         return str(folder)
+
+    def _download_files(self) -> Path:
+        """Fetch a file at a time, as transformers does, which more mirrors allow than a snapshot. Weights come last."""
+        folder = Path(hf_hub_download(self.name, "config.json", revision=self.revision)).parent
+        say(f"Downloading {self.name}")
+        names = [file.rfilename for file in model_info(self.name).siblings or ()]
+        for suffix in _SUFFIXES:
+            for name in filter(_is_needed, names):
+                if name.endswith(suffix):
+                    hf_hub_download(self.name, name, revision=folder.name, tqdm_class=_Bar)
+        return folder
+
+
+def _is_needed(name: str) -> bool:
+    """Other folders, and files named consolidated, hold the same weights in other formats."""
+    return ("/" not in name or "Pooling/" in name) and not name.startswith("consolidated")
 
 
 def _is_complete(folder: Path) -> bool:
     """Return whether a download was finished. Each file appears only when whole, and shards say how many they are."""
     weights = list(folder.glob("*.safetensors"))
     shards = [int(count) for file in weights if (count := file.stem.partition("-of-")[2]).isdecimal()]
-    has_texts = all(any(folder.glob(pattern)) for pattern in ("config.json", "tokenizer*"))
-    return has_texts and len(weights) >= max(shards, default=1)
+    return any(folder.glob("tokenizer*")) and len(weights) >= max(shards, default=1)
 
 
 class _Bar(tqdm):
-    """Shows the bytes downloaded, even though the commands turn the hub's other bars off."""
+    """Shows a large file's progress, even though the commands turn the hub's other bars off."""
 
     def __init__(self, *arguments: Any, name: str | None = None, **options: Any) -> None:
+        is_shown = (options.get("total") or 0) > 10**7 and not str(name).endswith(".transfer")
         interval = 0.2 if sys.stderr.isatty() else 30
-        super().__init__(*arguments, **options | {"disable": options.get("unit") != "B", "mininterval": interval})
+        super().__init__(*arguments, **options | {"disable": not is_shown, "mininterval": interval, "maxinterval": 60})
 
 
 READY_BASE = HubModel("HuggingFaceTB/SmolLM2-1.7B-Instruct", "31b70e2e869a7173562077fd711b654946d38674")

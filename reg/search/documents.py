@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections import Counter
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 
 from pyarrow import fs
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
@@ -15,9 +16,11 @@ from reg.search.files import SUFFIXES, passages_in
 from reg.search.passages import Passage, Unavailable
 from reg.search.store import Embed, Store
 
-FOUND = 12
+FOUND = 8
 _RANKED = 30
-_FUSION_OFFSET = 10
+_WORDS_WEIGHT = 0.1
+_STEM_LETTERS = 5
+_FUSION_OFFSET = 3
 """The constant of reciprocal rank fusion. A low one trusts each ranking's first places."""
 _MAX_WORDS = 48
 _REFRESH_WAIT_FACTOR = 50
@@ -85,10 +88,14 @@ class Documents:
         if not (words := re.findall(r"\w+", f"{question} {query}".lower())):
             return []
         keywords = [word for word in words if word not in ENGLISH_STOP_WORDS] or words
-        fused = Counter[int]()
-        for ranking in (self.store.by_words(keywords[-_MAX_WORDS:], _RANKED), self.store.by_meaning(question, _RANKED)):
-            fused.update({row: 1 / (_FUSION_OFFSET + rank) for rank, row in enumerate(ranking)})
-        return self.store.passages([row for row, _ in fused.most_common(FOUND)])
+        fused: dict[Passage, float] = defaultdict(float)
+        for rank, passage in enumerate(self.store.passages(self.store.by_meaning(question, _RANKED))):
+            fused[passage] += 1 / (_FUSION_OFFSET + rank)
+        # People use their own words, so a match of a few of them says little, and a match of most says much.
+        for rank, passage in enumerate(self.store.passages(self.store.by_words(keywords[-_MAX_WORDS:], _RANKED))):
+            share = fmean(word[:_STEM_LETTERS] in passage.titled.lower() for word in set(keywords))
+            fused[passage] += (_WORDS_WEIGHT + share**2) / (_FUSION_OFFSET + rank)
+        return sorted(fused, key=fused.__getitem__, reverse=True)[:FOUND]
 
     def _refresh(self, strict: bool) -> int:
         """Bring the index up to date with the files, and return the number of files of unsupported kinds.

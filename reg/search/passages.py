@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
-MAX_WORDS = 45
+MAX_WORDS = 70
 MAX_CHARACTERS = 1000
 _TITLE_CHARACTERS = 200
 _URL_CHARACTERS = 2000
@@ -35,9 +35,9 @@ class Provider(Protocol):
 
 
 def passages_of(title: str, url: str | None, text: str) -> Iterator[Passage]:
-    """Split a text into passages, each with as many whole sentences of one paragraph as fit.
+    """Split a text into passages, each with as many whole sentences as fit.
 
-    A heading or other short paragraph is joined to the text that follows it.
+    A passage ends with a paragraph if it is two thirds full by then.
     """
     title = " ".join(_cleaned(title[:_TITLE_CHARACTERS]).split())
     url = _cleaned(url or "")[:_URL_CHARACTERS] or None
@@ -49,7 +49,7 @@ def passages_of(title: str, url: str | None, text: str) -> Iterator[Passage]:
                     yield _passage(title, url, words)
                     words = []
                 words += piece
-        if len(words) > MAX_WORDS // 3:
+        if len(words) > MAX_WORDS * 2 // 3:
             yield _passage(title, url, words)
             words = []
     if words:

@@ -11,7 +11,8 @@ import pooch
 
 from reg.search.passages import Passage
 
-Embed = Callable[[Sequence[str]], np.ndarray]
+Embed = Callable[[Sequence[str], bool], np.ndarray]
+"""Takes texts and whether they are passages, not queries, and returns their unit vectors."""
 FORMAT = 1
 """Part of the file's name. The file is only a cache, so another format starts a new one."""
 _SCHEMA = """
@@ -35,7 +36,7 @@ class Store:
     def __init__(self, identity: str, embed: Embed) -> None:
         """`identity` names the documents. The vector of a fixed text names the encoder."""
         self._embed = embed
-        probe = np.sign(embed(["probe"])[0][:16].round(2)).astype(int).tolist()
+        probe = np.sign(embed(["probe"], False)[0][:16].round(2)).astype(int).tolist()
         name = hashlib.sha256(f"{FORMAT} {identity} {probe}".encode()).hexdigest()[:16]
         try:
             (folder := pooch.os_cache("reg") / "search").mkdir(0o700, parents=True, exist_ok=True)
@@ -68,7 +69,7 @@ class Store:
         digests = [hashlib.sha256(passage.titled.encode()).digest()[:16] for passage in passages]
         new = [n for n, digest in enumerate(digests) if digest not in vectors]
         for rows in (new[start : start + 1024] for start in range(0, len(new), 1024)):
-            embedded = self._embed([passages[n].titled for n in rows]).astype(np.float16)
+            embedded = self._embed([passages[n].titled for n in rows], True).astype(np.float16)
             vectors |= {digests[n]: vector.tobytes() for n, vector in zip(rows, embedded, strict=True)}
         [first] = self._db.execute("SELECT coalesce(max(id), 0) + 1 FROM vectors").fetchone()
         self._db.execute("INSERT INTO files VALUES (?, ?, ?, ?)", (name, stamp, first, first + len(passages) - 1))
@@ -97,7 +98,7 @@ class Store:
         ids, vectors = self._vectors()
         if not (count := min(count, len(ids))):
             return []
-        distances = -np.einsum("ij,j->i", vectors, self._embed([text])[0])  # BLAS would wake a pool of threads
+        distances = -np.einsum("ij,j->i", vectors, self._embed([text], False)[0])  # BLAS would wake a pool of threads
         nearest = np.argpartition(distances, count - 1)[:count]
         return list(ids[nearest[np.argsort(distances[nearest], kind="stable")]].tolist())
 
