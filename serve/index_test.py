@@ -1,4 +1,4 @@
-"""A million exemplars in four compressed shards, beside exact search over the same keys.
+"""Millions of exemplars in four compressed shards, beside exact search over the same keys.
 
 The keys are grown from a run's real ones. Each is a real key's topic and feeling, moved a random part of the way to
 one of its 20 nearest neighbours in topic, plus noise, with the levels of one of the two. Queries are real: a corpus's
@@ -17,6 +17,7 @@ import reg
 from reg.attributes.levels import UNSET
 from reg.reply.pipeline import ReplyPipeline
 from reg.retrieval import scoring
+from reg.retrieval.filters import Where, parse_where
 from reg.retrieval.index import Index, Shard
 from reg.run.run import Run
 
@@ -38,20 +39,25 @@ def grown(real: np.ndarray, neighbours: np.ndarray, width: int, count: int, rand
     return keys
 
 
-def searched(index: Index, queries: np.ndarray, batch: int) -> tuple[list[set], float]:
-    started, found = time.perf_counter(), []
+def searched(index: Index, queries: np.ndarray, batch: int, where: Where) -> tuple[list[set], list[float]]:
+    """Return each query's results, and each batch's seconds."""
+    found, seconds = [], []
     for start in range(0, len(queries), batch):
-        some = queries[start : start + batch]
-        found += index.search(some, K, [()] * len(some))
-    rate = len(queries) / (time.perf_counter() - started)
-    return [{(index.shards.index(hit.shard), hit.row) for hit in hits} for hits in found], rate
+        some, started = queries[start : start + batch], time.perf_counter()
+        found += index.search(some, K, [()] * len(some), where)
+        seconds.append(time.perf_counter() - started)
+    return [{(index.shards.index(hit.shard), hit.row) for hit in hits} for hits in found], seconds
+
+
+def latency(seconds: list[float]) -> dict[str, float]:
+    return {f"ms, p{rank}": 1000 * np.percentile(seconds, rank) for rank in (50, 99)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     parser.add_argument("corpus", nargs="?", default="empatheticdialogues:test")
-    parser.add_argument("--size", type=int, default=1_000_000)
+    parser.add_argument("--size", type=int, default=3_000_000)
     args = parser.parse_args()
     pipeline, random = ReplyPipeline(Run.open(args.run)), np.random.default_rng(0)
     config, dialogues = pipeline.run.config.retriever, reg.read(args.corpus)["context"].to_pylist()[::10][:512]
@@ -71,24 +77,39 @@ def main() -> None:
     real, width = np.vstack([s.keys.reconstruct_n(0, s.keys.ntotal) for s in pipeline.index.shards]), vectors.shape[1]
     topics = np.ascontiguousarray(real[:, :width])
     neighbours = faiss.knn(topics, topics, NEIGHBOURS + 1, faiss.METRIC_INNER_PRODUCT)[1]
-    names = pa.table({"conversation_id": ["c"] * (args.size // SHARDS)})
+    tenants = pa.array(random.integers(100, size=args.size // SHARDS)).cast(pa.string())
+    table = pa.table({"conversation_id": ["c"] * len(tenants), "tenant": tenants})
     exact, compressed = Index([]), Index([])
     for _ in range(SHARDS):
-        keys = grown(real, neighbours, width, len(names), random)
-        exact.shards.append(Shard.build(names, keys))
-        compressed.shards.append(Shard.build(names, keys, config))
+        keys = grown(real, neighbours, width, len(table), random)
+        exact.shards.append(Shard.build(table, keys))
+        compressed.shards.append(Shard.build(table, keys, config))
 
+    cases = {
+        "exact": (exact, queries["planned"], ()),
+        "compressed": (compressed, queries["planned"], ()),
+        "with a level requested": (compressed, queries["one level requested"], ()),
+        "filtered to 1%": (compressed, queries["planned"], parse_where({"tenant": 7})),
+        "filtered to 10%": (compressed, queries["planned"], parse_where({"tenant": list(range(10))})),
+    }
     rows = []
-    truths = {label: searched(exact, own, 128)[0] for label, own in queries.items()}
-    for name, index in (("exact", exact), ("compressed", compressed)):
-        row = {"": name, "GB": sum(faiss.serialize_index(shard.keys).nbytes for shard in index.shards) / 1e9}
-        for batch, count in ((1, 64), (32, 512)):
-            row[f"queries/s, {batch} at a time"] = searched(index, queries["planned"][:count], batch)[1]
-        for label, own in queries.items() if index is compressed else ():
-            found = searched(index, own, 128)[0]
-            row[f"recall@{K}, {label}"] = np.mean([len(a & b) / K for a, b in zip(found, truths[label], strict=True)])
-        rows.append(row)
-    print(tabulate(rows, "keys", floatfmt=".3f"))
+    for name, (index, own, where) in cases.items():
+        first = searched(index, own[:1], 1, where)[1]
+        found, seconds = searched(index, own, 32, where)
+        truths = found if index is exact else searched(exact, own, len(own), where)[0]
+        rows.append(
+            {"": name, "GB": sum(faiss.serialize_index(shard.keys).nbytes for shard in index.shards) / 1e9}
+            | {f"recall@{K}": np.mean([len(a & b) / K for a, b in zip(found, truths, strict=True)])}
+            | latency(searched(index, own[: 20 if index is exact else None], 1, where)[1])
+            | {"queries/s, 32 at a time": len(own) / sum(seconds), "first query, s": first[0]}
+        )
+    seconds = []
+    for query in queries["planned"]:
+        started = time.perf_counter()
+        for shard in compressed.shards:
+            shard.keys.search(query[None], K)
+        seconds.append(time.perf_counter() - started)
+    print(tabulate([*rows, {"": "bare FAISS, compressed"} | latency(seconds)], "keys", floatfmt=".3f"))
 
 
 if __name__ == "__main__":

@@ -151,7 +151,7 @@ def test_reranking_by_emotion_likelihood_and_reverse(tmp_path):
     for valence, best in ((0, 0), (1, 1)):
         asking = replace(draft, emotion={"valence": valence, "arousal": 0}, requested={"valence"})
         assert (
-            Chooser(pipeline.run, Rerank(**nothing | {"emotion": 1}), pipeline.drafter.encoder, None).best(
+            Chooser(pipeline.run, Rerank(**nothing | {"emotion": 1}), pipeline.drafter.encoder, None, None).best(
                 asking, texts
             )
             == best

@@ -98,7 +98,7 @@ def test_tag_leaves_earlier_output_alone(refused, tiny, tmp_path):
         (["--columns", "txet=body"], "unknown --columns field 'txet'"),
         (["--columns", "emotion=emotion", "order=sent"], "order=sent: no input has"),
         (["--roles", "bot=drop"], "use one of user, assistant, skip"),
-        (["--roles", "user=skip", "assistant=skip"], "no pairs"),
+        (["--roles", "user=skip"], "no pairs"),
         (["--report", "report.txt"], "ends in .html"),
     ],
 )

@@ -6,6 +6,7 @@ import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import faiss
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -174,13 +175,13 @@ def test_a_live_claim_refuses_and_a_dead_one_expires(tmp_path):
 
 def test_a_large_shard_is_compressed_and_a_change_rounds_no_key_again():
     random, settings = np.random.default_rng(0), Retriever(exact_up_to=100, probes=8)
-    keys = (random.normal(size=(50, 16))[random.integers(50, size=4000)] + random.normal(size=(4000, 16)) / 4).astype(
+    keys = (random.normal(size=(50, 21))[random.integers(50, size=4000)] + random.normal(size=(4000, 21)) / 4).astype(
         "f"
     )
     keys /= np.linalg.norm(keys, axis=1, keepdims=True)
     exact, large = vectors.build(keys), vectors.build(keys, settings)
     truth, found = (index.search(keys[:200], 10)[1] for index in (exact, vectors.for_search(large)))
-    assert large.code_size == 16
+    assert (large.d, faiss.extract_index_ivf(large).code_size) == (21, 32)
     assert np.mean([len(set(a) & set(b)) for a, b in zip(truth, found, strict=True)]) > 9
     kept = large.reconstruct_n(0, 4000)[100:]
     assert np.array_equal(vectors.build(kept, settings, large).reconstruct_n(0, 3900), kept)

@@ -6,6 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import faiss
 import httpx2 as httpx
 import openai
 import psutil
@@ -60,7 +61,7 @@ def upstream():
 
 def test_a_retriever_run_is_redacted_compressed_and_needs_an_llm(retriever):
     [shard] = Index.load(Run.open(retriever))[1].shards
-    assert shard.keys.code_size == shard.keys.d
+    assert faiss.extract_index_ivf(shard.keys).code_size < shard.keys.d + 16
     assert "Or call [number]." in shard.exemplars["reply"].to_pylist()
     assert "example.org" not in str(shard.exemplars.to_pylist())
     assert not [file for file in retriever.rglob("*.*") if b"carried-along" in file.read_bytes()]

@@ -38,7 +38,7 @@ def wait_until_queued(http, count):
 def test_it_is_one_process_and_a_client_that_hangs_up_leaves_the_queue(served):
     process, http, _ = served
     body = '{"messages": [{"role": "user", "content": "wait"}]}'
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json"
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
     with socket.create_connection(("127.0.0.1", http.base_url.port)) as impatient:
         impatient.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         wait_until_queued(http, 1)
@@ -50,7 +50,7 @@ def test_a_crisis_reply_opens_at_its_top_on_a_small_phone_and_its_numbers_are_li
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 320, "height": 480})
+        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 320, "height": 360})
         page.goto(str(served[1].base_url))
         expect(page.get_by_text("You are talking to an AI, not a person")).to_be_in_viewport()
         page.get_by_label("Your message").fill("My husband hits me and I am scared to go home")

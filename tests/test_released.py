@@ -65,11 +65,10 @@ def test_a_run_with_three_tunings_replies_and_searches_as_it_did(tmp_path):
     bot, stored = reg.load(run, decoding={"engine": "torch"}), json.loads((RELEASED / "3/reply.json").read_text())
     reply = bot.reply(dialogue("I lost my job."), emotion={"valence": 0.2})
     assert (reply.text, reply.emotion) == (stored["text"], pytest.approx(stored["emotion"], abs=2e-3))
-    # All match a word of the query, and the best is not the first file.
     documents = {
-        "a.txt": "The dogs are home in memory.",
+        "a.txt": "The dogs are home.",
         "ferry.txt": "When does it go? At nine, from memory.",
-        "z.txt": "memory does memory does",
+        "z.txt": "A memory of the dogs.",
     }
     for name, text in documents.items():
         saved(tmp_path, text, f"documents/{name}")

@@ -55,7 +55,7 @@ def test_features_by_hand():
 def test_each_feature_can_overturn_the_generators_order(feature, worse, better, changes):
     def chosen(weight):
         weights = Rerank(**dict.fromkeys(FEATURES, 0) | {"order": 1e-4, feature: weight})
-        chooser = Chooser(RUN, weights, Encoder.load(RUN.layout.retriever), generator=None)
+        chooser = Chooser(RUN, weights, Encoder.load(RUN.layout.retriever), generator=None, scorer=None)
         return chooser.best(replace(DRAFT, **changes), [worse, better])
 
     assert (chosen(0), chosen(1)) == (0, 1)

@@ -112,7 +112,7 @@ def test_an_llm_never_passes_for_a_person_and_gets_candidates_and_courtesies_onl
         asked = reg.load(RUN, llm_url=llm.url, llm_model="any", decoding={"candidates": 3, "courtesies": True})
         assert asked.reply(dialogue("thanks")).text.startswith("You're welcome")
         assert asked.reply(dialogue("I lost my job.")).text == "I am so sorry that you lost your job."
-        assert sorted(body["temperature"] for _, body in llm.seen[1:]) == [0, 0.8, 0.8]
+        assert ["temperature" in body for _, body in llm.seen[1:]] == [False] * 3
 
 
 def test_every_path_is_screened(tmp_path, monkeypatch, capsys):

@@ -11,6 +11,8 @@ from reg.config.training import Retriever
 _TRAINING_KEYS_PER_LIST = 40
 _COPIED_ROWS = 10_000
 _COPIED_SHARE = 0.03
+_LANES = 16
+"""FAISS compares 8-bit keys with vector instructions, several times faster, only if this divides their width."""
 
 
 def build(keys: np.ndarray, config: Retriever | None = None, earlier: faiss.Index | None = None) -> faiss.Index:
@@ -22,7 +24,7 @@ def build(keys: np.ndarray, config: Retriever | None = None, earlier: faiss.Inde
     index: faiss.Index
     if config is None or len(keys) <= config.exact_up_to:
         index = faiss.IndexFlatIP(keys.shape[1])
-    elif isinstance(earlier, faiss.IndexIVF) and earlier.nlist * 2 > _list_count(len(keys)):
+    elif earlier is not None and (clusters := _clustered(earlier)) and clusters.nlist * 2 > _list_count(len(keys)):
         index = faiss.clone_index(earlier)
         index.reset()
     else:
@@ -33,7 +35,7 @@ def build(keys: np.ndarray, config: Retriever | None = None, earlier: faiss.Inde
 
 def for_search(index: faiss.Index) -> faiss.Index:
     """Return a GPU copy of a clustered index if FAISS has a GPU, and otherwise the index itself."""
-    if isinstance(index, faiss.IndexIVF) and faiss.get_num_gpus():
+    if _clustered(index) and faiss.get_num_gpus():
         return faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), 0, index)
     return index
 
@@ -46,10 +48,11 @@ class Subset:
     """
 
     def __init__(self, index: Any, rows: np.ndarray) -> None:
-        self._index = index
+        is_clustered = bool(clusters := _clustered(index))
+        self._owner = index  # the clusters live only as long as it does
+        self._index = index = clusters or index
         self._rows = rows
         self._copy: Any = None
-        is_clustered = isinstance(index, faiss.IndexIVF)
         if is_clustered and len(rows) <= max(_COPIED_ROWS, _COPIED_SHARE * index.ntotal):
             self._copy = faiss.IndexScalarQuantizer(index.d, index.sq.qtype, faiss.METRIC_INNER_PRODUCT)
             self._copy.sq, self._copy.is_trained = index.sq, True
@@ -63,6 +66,7 @@ class Subset:
 
     def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Return scores and rows as FAISS does, with the row -1 where there are fewer than `k`."""
+        queries = _padded(queries, self._index.d)
         if self._copy is not None:
             scores, found = self._copy.search(queries, k)
             return scores, np.append(self._rows, -1)[found]
@@ -79,6 +83,15 @@ class Subset:
         return self._index.search(queries, k, params=parameters)
 
 
+def _clustered(index: faiss.Index) -> Any:
+    """Return the clustered index that this one is or wraps, or None if it is exact."""
+    return faiss.downcast_index(faiss.try_extract_index_ivf(index))
+
+
+def _padded(matrix: np.ndarray, width: int) -> np.ndarray:
+    return np.pad(matrix, ((0, 0), (0, width - matrix.shape[1])))
+
+
 def _list_count(key_count: int) -> int:
     """Return the number of inverted lists (clusters) to use for this many keys."""
     return max(min(4 * math.isqrt(key_count), key_count // _TRAINING_KEYS_PER_LIST), 1)
@@ -86,7 +99,7 @@ def _list_count(key_count: int) -> int:
 
 def _train_index(keys: np.ndarray, probes: int) -> faiss.Index:
     """Return an empty clustered, 8-bit index that is trained on the keys."""
-    width = keys.shape[1]
+    width = math.ceil(keys.shape[1] / _LANES) * _LANES
     lists = _list_count(len(keys))
     # Quantising the keys themselves, not their residuals, gives equal levels equal scores.
     # That matters because a requested level has a weight of ten, which would magnify any rounding error.
@@ -94,7 +107,8 @@ def _train_index(keys: np.ndarray, probes: int) -> faiss.Index:
         faiss.IndexFlatIP(width), width, lists, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT, False
     )
     index.cp.max_points_per_centroid = _TRAINING_KEYS_PER_LIST
-    index.train(keys)
     index.nprobe = min(probes, lists)
     index.make_direct_map()
-    return index
+    padding = faiss.IndexPreTransform(faiss.RemapDimensionsTransform(keys.shape[1], width, False), index)
+    padding.train(keys)
+    return padding

@@ -36,4 +36,5 @@ def split_thinking(text: str, is_whole: bool = True) -> tuple[str, str]:
 
 
 def visible_text(content: Any) -> str:
-    return split_thinking(joined_parts(content))[1]
+    """Return the reply without thinking, which a length limit may also have cut off after it."""
+    return split_thinking(joined_parts(content))[1].partition(_OPENS)[0]
