@@ -155,3 +155,57 @@ def test_an_encoder_brings_its_pooling_and_its_prompt(tiny, tmp_path):
     tokens = encoder.tokenizer("so " + "my day " * 3, return_tensors="pt")
     expected = torch.nn.functional.normalize(encoder.model(**tokens).last_hidden_state[:, 0]).detach().numpy()
     assert encoder.embed_texts(["my day " * 9, "it"])[:1] == pytest.approx(expected, abs=1e-5)
+
+
+def added(run, folder, *files):
+    header = "ticket,role,user_id,tenant,sent_at,text\n"
+    paths = [str(saved(folder, header + "\n".join(rows), f"{n}.csv")) for n, rows in enumerate(files)]
+    return main(["index", "add", str(run), *paths])
+
+
+def exchange(user, tenant, text, time="2025-01-01 10", ticket="t1"):
+    return [
+        f"{ticket},customer,{user},{tenant},{time}:00,{text}",
+        f"{ticket},agent,7,{tenant},{time}:01,Oh dear {tenant}",
+    ]
+
+
+def held(run, **where):
+    return str(reg.load(run).retrieve(JOB, k=1000, where=where))
+
+
+@pytest.mark.parametrize("in_one_file", [False, True])
+def test_two_tenants_chats_of_one_id_never_reach_each_other(copy, tmp_path, in_one_file):
+    files = [exchange(1, "c", "My zebra is ill"), exchange(2, "d", "My yak is ill", "2025-01-01 11")]
+    assert added(copy, tmp_path, *([files[0] + files[1]] if in_one_file else files)) == 0
+    assert ("yak" in held(copy, tenant="c"), "zebra" in held(copy, tenant="d")) == (False, False)
+    assert main(["index", "remove", str(copy), "--where", "user_id=2"]) == 0
+    assert ("yak" in held(copy), "zebra" in held(copy)) == (False, not in_one_file)
+
+
+def test_a_removal_spares_other_peoples_like_chats_and_ids_narrow_a_filter(copy, tmp_path):
+    rows = [row for user in (1, 2, 3) for row in exchange(user, "c", "where is my zebra", ticket=f"t{user}")]
+    assert added(copy, tmp_path, rows) == 0
+    assert main(["index", "remove", str(copy), "t1", "--where", "tenant=c"]) == 0
+    assert users(copy, tenant="c") == {"2", "3"}
+
+
+def test_a_removed_persons_held_out_conversations_stay_out_of_the_next_run(trained, copy, tiny, tmp_path):
+    assert main(["index", "remove", str(copy), "--where", "tenant=b"]) == 0
+    [corpus] = trained.parent.glob("*.jsonl")
+    options = [f"data.train={corpus}", f"retriever.model={tiny}/encoder", f"data.exclude={copy}", "seed=5"]
+    assert main(["train", "retriever", "--out", str(tmp_path / "next"), *options, "--tagger", "ngrams"]) == 0
+    of_a = {str(row["conversation_id"]) for row in reg.read(corpus).to_pylist() if row["Tenant"] == "a"}
+    found = reg.load(tmp_path / "next").retrieve(JOB, k=1000)
+    assert found
+    assert {one["conversation_id"] for one in found} <= of_a
+
+
+def test_the_rest_of_a_chat_does_not_replace_its_start_and_an_empty_night_is_no_error(copy, tmp_path, capsys):
+    first, rest = (
+        exchange(1, "c", "My zebra is ill"),
+        ["t1,customer,1,c,2025-01-01 11:00,Very", "t1,agent,7,c,2025-01-01 11:01,Alas"],
+    )
+    assert [added(copy, tmp_path, *files) for files in ([first], [rest], [rest[:1]], [first, rest])] == [0, 2, 0, 0]
+    assert "give the earlier file too" in capsys.readouterr().err
+    assert {one["reply"] for one in reg.load(copy).retrieve(JOB, where={"tenant": "c"})} == {"Oh dear c", "Alas"}

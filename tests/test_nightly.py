@@ -1,7 +1,6 @@
 """`reg tag` and `reg score` on a folder that grows."""
 
 import json
-import os
 
 import pytest
 from support import saved
@@ -9,6 +8,7 @@ from support import saved
 import reg
 from reg import samples
 from reg.cli.main import main
+from reg.tagging import earlier
 
 HEADER, *ROWS = samples.TICKETS.read_text().splitlines()
 
@@ -33,11 +33,11 @@ def test_only_what_is_new_or_changed_is_done_and_the_result_is_that_of_a_full_ru
     assert again == list(score(f"full-{out}")[:2])
 
 
-def test_results_of_another_tagger_or_an_earlier_installation_are_not_reused(tmp_path, capsys):
+def test_results_of_another_tagger_or_an_earlier_installation_are_not_reused(tmp_path, capsys, monkeypatch):
     night(tmp_path, 1, ROWS[:4])
     words = ["tag", str(tmp_path / "in"), "--out", str(out := tmp_path / "out.parquet"), "--overwrite", "--no-risk"]
     assert main([*words, "--tagger", "ngrams"]) == main(words) == 0
-    os.utime(out, (0, 0))
+    monkeypatch.setattr(earlier, "_code_digest", lambda: 0)
     assert main(words) == 0
     assert "earlier results" not in capsys.readouterr().err
 
@@ -50,3 +50,10 @@ def test_a_night_with_no_replies_is_no_error(tmp_path, capsys, out, rows):
     assert main([*words, "--by", "team"]) == main([*words, "--json"]) == 0
     assert "Wrote 0 scored pairs" in capsys.readouterr().out
     assert (tmp_path / out).exists()
+
+
+def test_a_users_own_risk_column_is_not_taken_for_an_earlier_result(tmp_path):
+    file = saved(tmp_path, "context,reply,risk\nMy parcel is late,Sorry,high", "in.csv")
+    words = ["tag", str(file), "--out", str(out := tmp_path / "out.csv"), "--overwrite"]
+    assert main([*words, "--no-risk"]) == main(words) == 0
+    assert [(row["risk"] or None, row["input_risk"]) for row in reg.read(out).to_pylist()] == [(None, "high")]

@@ -23,7 +23,7 @@ from reg.cli.main import main
 from reg.config.reading import Options
 from reg.corpus.cleaning import cleaned
 from reg.corpus.pairing import CONTEXT_CHARACTERS
-from reg.corpus.reader import read_whole
+from reg.corpus.reader import open_corpus, read_whole
 
 ASKED, ANSWER = "The lamp & shade came bent.", "How annoying. Shall I swap it?"
 
@@ -383,3 +383,78 @@ def test_a_damaged_export_is_read_or_refused_but_never_crashes(tmp_path_factory,
     )
     with contextlib.suppress(reg.InputError):
         assert all(reg.read(saved(tmp_path_factory.mktemp("fuzz"), b'"'.join(pieces)))["reply"].to_pylist())
+
+
+@pytest.mark.parametrize(
+    ("column", "shown", "hidden"),
+    [
+        ("Public", "WAHR", "FALSCH"),
+        ("public", "Y", "N"),
+        ("public", "Public", "Private"),
+        ("visibility", "public", "internal"),
+        ("part_type", "comment", "note"),
+        ("is_private_note", False, True),
+    ],
+)
+def test_a_note_is_left_out_however_it_is_marked(column, shown, hidden):
+    said = [("user", ASKED, shown), ("agent", "A pain.", hidden), ("agent", ANSWER, shown)]
+    messages = [{"role": role, "content": text, column: mark} for role, text, mark in said]
+    pairs = [{"context": ASKED, "reply": text, column: mark} for _, text, mark in said[1:]]
+    for rows in ([message | {"ticket": 1} for message in messages], [{"messages": messages}], pairs):
+        assert exchanges(rows) == [(ASKED, ANSWER)]
+
+
+def test_a_flag_in_an_unknown_language_is_not_taken_for_public():
+    with pytest.raises(reg.InputError, match="public holds 'epätosi'"):
+        reg.read([{"context": ASKED, "reply": ANSWER, "public": "epätosi"}])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Your trip:\nFrom: London\nDate: 3 May\nI am so sorry that it was cancelled.",
+        "I checked.\nOn Monday our courier wrote:\nlost.\nA refund is on its way.",
+        "Hi\n--\nMy mum died, so cancel the order",
+    ],
+)
+def test_words_that_look_like_a_quote_or_a_signature_stay(text):
+    assert cleaned(text, True, Counter()) == text
+
+
+@pytest.mark.parametrize(
+    "quote",
+    [
+        " On 3 June, Ann <a@example.org> wrote: > Why?",
+        "\n\nVan: Ann\nVerzonden: maandag\n\nWhy?",
+        "\nFrom: a@example.org\nTo: us\n\nWhy?",
+    ],
+)
+def test_more_kinds_of_quoted_mail_go(quote):
+    assert cleaned(f"Denied.{quote}", True, Counter()) == "Denied."
+
+
+def test_a_sync_that_appends_gives_each_message_once():
+    assert exchanges([comment(1, ASKED, ticket_id=1), comment(2, ANSWER, ticket_id=1)] * 2) == [(ASKED, ANSWER)]
+
+
+def test_a_thread_that_began_before_the_export_keeps_its_sides():
+    said = enumerate([("U2", "Any better?"), ("U1", ASKED), ("U2", ANSWER)], 2)
+    common = {"type": "message", "thread_ts": "1", "parent_user_id": "U1"}
+    assert exchanges([common | {"ts": str(n), "user": user, "text": text} for n, (user, text) in said]) == [
+        (ASKED, ANSWER)
+    ]
+
+
+def test_a_row_with_no_id_takes_every_conversation_around_it(tmp_path):
+    rows = [
+        "conversation_id,role,text",
+        "1,user,a",
+        "2,user,b",
+        ",user,c",
+        "2,agent,d",
+        "1,agent,e",
+        "3,user,f",
+        "3,agent,g",
+    ]
+    with open_corpus([saved(tmp_path, "\n".join(rows), "in.csv")], Options(), lambda row: None) as corpus:
+        assert [reply for batch in corpus.batches(9) for reply in batch["reply"].to_pylist()] == ["g"]

@@ -12,6 +12,7 @@ from reg.corpus.rows import MAX_COLUMNS, BadRow, Fields
 from reg.errors import InputError
 
 MESSAGE_IDS = "message_ids"
+ANSWERED_IDS = "answered_ids"
 _ID_NAMES = ("messageid", "msgid", "commentid", "utteranceid", "partid", "id")
 _TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), datetime: pa.timestamp("us"), date: pa.date32()}
 
@@ -53,7 +54,7 @@ class ExtraColumns:
 
     def settle(self) -> list[pa.Field]:
         """Fix and return the output columns. A column with mixed types or nested JSON becomes text."""
-        fields = [pa.field(MESSAGE_IDS, pa.list_(pa.string()))] * self.has_message_ids
+        fields = [pa.field(name, pa.list_(pa.string())) for name in (MESSAGE_IDS, ANSWERED_IDS) if self.has_message_ids]
         taken = self._reserved | {folded(field.name) for field in fields}
         for name, kinds in self._seen.items():
             types = {_TYPES.get(kind, kind) if isinstance(kind, type) else kind for kind in kinds}

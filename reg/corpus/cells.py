@@ -11,6 +11,9 @@ from reg.corpus.rows import NOT_TEXT, BadRow, Fields
 
 _LIST = re.compile(r"""\s*\[\s*(\{\s*["']|["'].*["']\s*\]\s*$)""", re.DOTALL)
 _QUOTED = re.compile(r"""\"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
+# Excel writes a truth value in its own language.
+_TRUE = {"true", "1", "1.0", "yes", "t", "y", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"}
+_FALSE = {"false", "0", "0.0", "no", "f", "n", "falsch", "faux", "falso", "onwaar"}
 
 
 def as_text(value: Any, what: str) -> str:
@@ -42,18 +45,19 @@ def as_key(value: Any) -> str | None:
 
 
 def is_true(value: Any) -> bool:
-    return str(value).strip().lower() in ("true", "1", "1.0", "yes", "t")
+    return str(value).strip().lower() in _TRUE
 
 
 def is_false(value: Any) -> bool:
-    return str(value).strip().lower() in ("false", "0", "0.0", "no", "f")
+    return str(value).strip().lower() in _FALSE
 
 
 def is_rejected(row: Fields) -> bool:
     """Return whether a reply is marked as one not to learn from. A `label` of 0 is more likely a class's number."""
-    if "weight" not in row and "label" not in row and "train" not in row:
+    if row.keys().isdisjoint(("weight", "kto_tag", "label", "train")):
         return False
-    return is_false(row.get("weight")) or "false" in (str(row.get(name)).lower() for name in ("label", "train"))
+    is_unwanted = is_false(row.get("weight")) or is_false(row.get("kto_tag"))
+    return is_unwanted or "false" in (str(row.get(name)).lower() for name in ("label", "train"))
 
 
 def is_list(value: Any) -> bool:

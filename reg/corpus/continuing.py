@@ -31,8 +31,9 @@ def continues(first: Sequence[Item], second: Sequence[Item], ids_recur: bool) ->
         if not isinstance(gap, timedelta) or gap < timedelta(0):
             return bool(not isinstance(gap, timedelta) and gap > 0)
         opens_alike = parts[0][spans[0][0][1]].side == parts[1][spans[1][0][1]].side
-        return True if not opens_alike else False if ids_recur else None
-    return False if parts[0][0].side == parts[1][0].side else None
+        return False if ids_recur else None if opens_alike else True
+    is_unanswered = parts[0][-1].side == "user" and not ids_recur
+    return False if parts[0][0].side == parts[1][0].side and not is_unanswered else None
 
 
 def _moment(position: Any) -> Any:

@@ -26,7 +26,12 @@ PERSON = "person"
 """The side of a message whose author's side is known only once its conversation is whole."""
 _BOTS = {"bot", "chatbot"}
 _ROUNDED = re.compile(r"\d([.,]\d+)?E\+[12]\d")
-_SHEET_ERRORS = {"#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#N/A", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
+_SHEET_ERRORS = set(
+    """#NAME? #VALUE! #REF! #DIV/0! #N/A #NUM! #NULL! #SPILL! #CALC! #ERROR! #WERT! #BEZUG! #NV #NOM? #VALEUR!
+    #¿NOMBRE? #¡VALOR! #¡REF! #NOME? #VALORE! #VALOR! #NAAM? #WAARDE!""".split()  # noqa: SIM905
+)
+_ALSO_NAMES = {"ai", "bing", "bard", "action"}
+"""Usual roles that are people's names too."""
 _MAY_NEED_CLEANING = re.compile("[<#\n]").search
 _THINKING_PARTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_text", "summary_text")
 
@@ -102,6 +107,9 @@ class ItemMaker:
         """Add a message to `item`, or record why it is left out. Return its side, or that reason."""
         typed = as_text(said.speaker, "a role")
         side = said.left_out or self._side(typed, said.is_person)
+        if said.is_person:
+            id_of(typed)
+            side = "user" if side == PERSON and said.is_user else side
         if side == PRIVATE and said.is_person:
             self.staff.add(folded(typed))
         if isinstance(said.content, list):
@@ -136,7 +144,7 @@ class ItemMaker:
         name = folded(typed := typed.strip())
         if not typed:
             raise BadRow("a message's role is empty; each message needs one")
-        if is_person and not self.is_role(name):
+        if is_person and name not in self._roles and (name in _ALSO_NAMES or name not in USUAL_ROLES):
             return PERSON
         if not (side := self._roles.get(name) or USUAL_ROLES.get(name)):
             option = " or ".join(f"--roles {shlex.quote(f'{typed[:40]}={side}')}" for side in (*SIDES, "skip"))
@@ -159,7 +167,7 @@ def id_of(value: Any, is_verbatim: bool = False) -> str:
     name = as_text(value, "an id").strip()
     if not is_verbatim and (_ROUNDED.fullmatch(name) or (isinstance(value, float) and value > 2**53)):
         raise Ambiguous(
-            f"the id {name} was rounded by Excel or a data frame, so conversations would merge; "
+            f"the id {name} was rounded by Excel or a data frame, so different ones would merge; "
             "export again, with that column as text"
         )
     if not is_verbatim and name in _SHEET_ERRORS:

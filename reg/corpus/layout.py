@@ -9,6 +9,7 @@ from typing import Any
 from reg.config.reading import folded
 from reg.corpus import tagged
 from reg.corpus.pairs import PAIR
+from reg.corpus.privacy import marking_columns
 from reg.corpus.rows import BadRow
 from reg.corpus.said import Shape
 
@@ -39,8 +40,6 @@ _USUAL = {
         "created createdon createdtime datecreated datetime",
         "date time",
     ),
-    "public": ("public ispublic",),
-    "private": ("private isprivate internal isinternal",),
     "context": (
         "context prompt input question query post seekerpost instruction history usermessage customermessage request",
         "user customer human seeker message text",
@@ -60,7 +59,7 @@ USUAL = {name: [set(tier.split()) for tier in tiers] for name, tiers in _USUAL.i
 # A record that holds a whole conversation has an id of its own, and a session or thread id may span several.
 _RECORD_IDS = [{"conversationid"}, {"id"}, {"convid"}, {"dialogueid"}, {"dialogid"}, {"ticketid"}]
 UNIQUE_ID_COLUMNS = ("conversation_id", "id")
-_MESSAGE_METADATA = ("order", "public", "private")
+_MESSAGE_METADATA = ("order",)
 """Fields whose columns are copied to the output as well as read."""
 _KNOWN_MESSAGES = (("role", "content"), ("from", "value"))
 _REQUIRED_FIELDS: dict[Shape, tuple[str, ...]] = {
@@ -131,7 +130,9 @@ class Columns:
                 free = id_columns
             if candidates := self._candidates(field, free, tiers):
                 found[field] = self._only_candidate(field, candidates)
-        is_transcript = len(self._names) == len(found) or self._wanted.get("conversation") == ""
+        is_transcript = {*found.values(), *marking_columns(tuple(self._names))} >= set(self._names) or self._wanted.get(
+            "conversation"
+        ) == ""
         if shape == "message" and "conversation" not in found and not is_transcript:
             self._refuse("nothing says which conversation a message is from", "--columns conversation=…")
         return Layout(shape, found, self._carried(found))
@@ -139,8 +140,7 @@ class Columns:
     def message_layout(self) -> Layout:
         """Return the layout of one message in a conversation's list.
 
-        Messages in OpenAI's or ShareGPT's format are already in order and are all dialogue, so their order and privacy
-        fields are read only if the user names them.
+        Messages in OpenAI's or ShareGPT's format are already in order, so an order is read only if the user names it.
         """
         matches = (self._named(*names) for names in _KNOWN_MESSAGES)
         known = next((columns for columns in matches if len(columns) == 2), {})

@@ -5,12 +5,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 
-from reg.config.reading import folded
 from reg.corpus.authors import author_starts
-from reg.corpus.carried import MESSAGE_IDS, ExtraColumns, message_id
-from reg.corpus.cells import as_key, at_path
+from reg.corpus.carried import ANSWERED_IDS, MESSAGE_IDS, ExtraColumns, message_id
 from reg.corpus.cleaning import QUOTES, without_quoted_lines
 from reg.corpus.items import PERSON, Item, Message
+from reg.corpus.kept import kept_value
 from reg.corpus.order import Order
 from reg.corpus.pairs import Pair
 from reg.corpus.rows import BadRow
@@ -40,7 +39,8 @@ class Pairing:
 
         Messages in a row are one reply, unless their authors differ. Then each author answers the same context.
         """
-        entries = [(message, item) for item in items for message in item.messages]
+        given = [(message, item) for item in items for message in item.messages]
+        entries = _without_duplicates(given) if self.carried.has_message_ids else given
         if items[0].shape != "pair" and entries and entries[0][0].position:
             entries = [entries[n] for n in order.arrange([message.position for message, _ in entries])]
         entries = _with_sides(entries, find_user)
@@ -63,11 +63,12 @@ class Pairing:
                 raise BadRow(f"too many messages, as the limit is {MAX_MESSAGES:,}; split it up")
 
         for name in self.keep:
-            value = _kept_value(name, entries, items)
+            value = kept_value(name, items, entries)
             for pair, _ in pairs.values():
                 pair[name] = value
 
         left_out = [reason for item in items for reason in item.left_out]
+        left_out += ["messages that the input has twice"] * (len(given) - len(entries))
         self.tally.messages += len(entries) + len(left_out)
         self.tally.in_pairs += len(answered)
         if len(answered) < len(entries):
@@ -114,7 +115,8 @@ class Pairing:
                     **(item.tags or {}),
                 }
                 if self.carried.has_message_ids and not item.is_verbatim:
-                    pair[MESSAGE_IDS] = list(filter(None, (message_id(*_fields(entry)) for entry in run[start:end])))
+                    pair[MESSAGE_IDS] = list(filter(None, map(_id_of, run[start:end])))
+                    pair[ANSWERED_IDS] = list(filter(None, map(_id_of, runs[n - 1])))
                 yield id(message), pair, ends[n + 1] - ends[first]
 
     def _reply(self, entries: Sequence[Entry], context: Dialogue) -> str:
@@ -130,19 +132,20 @@ def _text(entries: Sequence[Entry]) -> str:
     return entries[0][0].text if len(entries) == 1 else "\n".join(message.text for message, _ in entries)
 
 
-def _fields(entry: Entry) -> tuple[dict, ...]:
+def _id_of(entry: Entry) -> str:
     message, item = entry
-    return (message.fields, item.fields) if item.shape == "message" else (message.fields,)
+    return message_id(message.fields, item.fields) if item.shape == "message" else message_id(message.fields)
 
 
-def _kept_value(name: str, entries: list[Entry], items: list[Item]) -> str | None:
-    """Return a conversation's value in a column. The user's rows come first, since an agent's may hold their own id."""
-    users_first = sorted(entries, key=lambda entry: entry[0].side != "user")
-    for fields in (*(item.fields | message.fields for message, item in users_first), *(item.fields for item in items)):
-        spelling = next((column for column in fields if folded(column) == folded(name)), name)
-        if (value := as_key(at_path(fields, spelling))) is not None:
-            return value
-    return None
+def _without_duplicates(entries: list[Entry]) -> list[Entry]:
+    """Drop each message whose id and text came before, as when a sync appends. Ids must be the messages' own."""
+    if len({message.text for message, _ in entries}) == len(entries):
+        return entries
+    firsts: dict[str | int, Entry] = {}
+    for number, entry in enumerate(entries):
+        if firsts.setdefault(_id_of(entry) or number, entry)[0].text != entry[0].text:
+            return entries
+    return list(firsts.values())
 
 
 def _why_unused(message: Message) -> str:
@@ -156,9 +159,9 @@ def _with_sides(entries: list[Entry], find_user: FindUser) -> list[Entry]:
         return entries
     openings_first = sorted(named, key=lambda message: bool(message.thread and message.thread[1]))
     people = list(dict.fromkeys(message.speaker for message in openings_first))
-    user = None if any(message.side == "user" for message, _ in entries) else find_user(people)
+    users = {message.speaker for message, _ in entries if message.side == "user"} or {find_user(people)}
     return [
-        (message._replace(side="user" if message.speaker == user else "assistant"), item)
+        (message._replace(side="user" if message.speaker in users else "assistant"), item)
         if message.side == PERSON
         else (message, item)
         for message, item in entries

@@ -7,7 +7,7 @@ from reg.config.reading import Options, folded
 from reg.corpus.cells import at_path
 from reg.corpus.items import TRANSCRIPT, Item, ItemMaker, id_of
 from reg.corpus.rows import MAX_COLUMNS, BadRow, Fields
-from reg.corpus.said import Record
+from reg.corpus.said import PRIVATE, Record
 from reg.corpus.shapes import Shapes
 from reg.corpus.sources import Adapter, adapter_for, unwrapped
 from reg.messages import SIDES
@@ -43,7 +43,8 @@ class RowParser:
             raise UnknownLayout(f"has {len(row):,} columns, and the limit is {MAX_COLUMNS:,}; nest or remove some")
         items = list(map(self.maker.item, self._records(row)))
         layout = self.shapes.first
-        if layout and layout.shape == "pair" and tuple(message.side for message in items[0].messages[-2:]) != SIDES:
+        is_pair = layout and layout.shape == "pair" and PRIVATE not in items[0].left_out
+        if layout and is_pair and tuple(message.side for message in items[0].messages[-2:]) != SIDES:
             context, reply = layout.columns["context"], layout.columns["reply"]
             raise BadRow(f"{context} must end with a message from the user that has text, and {reply} must have text")
         return items

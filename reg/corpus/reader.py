@@ -130,7 +130,8 @@ class Corpus:
         for origin in self.scanner.origins:
             if origin.pairs:
                 continue
-            is_quiet = self.may_be_empty and not (origin.has_replies or origin.problem)
+            has_replies = origin.has_replies and not (origin.source.found and origin.parser.adapter)
+            is_quiet = self.may_be_empty and not (has_replies or origin.problem)
             is_one_of_many = origin.source.found or origin.problem or origin.name != origin.source.name
             if is_quiet or (self.tally.pairs and is_one_of_many):
                 self.tally.passed_over["files or sheets that gave no pair"] += 1

@@ -27,6 +27,8 @@ class Said:
     """Why it is not part of the dialogue, if it is not."""
     is_person: bool = False
     """Whether `speaker` may name a person, whose side follows from who opens the conversation."""
+    is_user: bool = False
+    """Whether the file says that this person is the conversation's user."""
     is_rejected: bool = False
     """Whether the file marks it as a bad reply. It is then only context."""
     thread: tuple[str, str] | None = None

@@ -1,5 +1,6 @@
 """The reader's first pass, which parses every row of every input into the spool."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from reg.corpus.continuing import continues
 from reg.corpus.formats.containers import opened
 from reg.corpus.inputs import Source, terms_of
 from reg.corpus.items import PERSON, TRANSCRIPT, Item
+from reg.corpus.kept import kept_value
 from reg.corpus.outline import Outline
 from reg.corpus.parsing import RowParser, UnknownLayout
 from reg.corpus.rows import Ambiguous, BadRow, Broken, Fields, Table
@@ -128,7 +130,7 @@ class Scanner:
                     origin.scope = self._scope(origin, sheet)
                 for item in items:
                     self._store(item, origin, number, table)
-                    suspects.note_good_row(item.name)
+                    suspects.note_good_row(item.name, self._run[-1], self._position)
             except Ambiguous as problem:
                 message = f"{origin.name}, {origin.unit} {number}: {problem}"
                 raise ReadingError(message, origin.source, self.options, problem.role) from None
@@ -227,7 +229,9 @@ class Scanner:
                 if not (earlier and later):
                     continue
                 ids_recur = shared_ids[scope] >= max(ids[scope] / 2, _RECURRING_IDS)
-                verdict = self.options.same_id == "join" or continues(earlier, later, ids_recur)
+                owners = ({kept_value(column, earlier), kept_value(column, later)} for column in self.options.keep)
+                may_join = all(len(values - {None}) < 2 for values in owners)
+                verdict = may_join and (self.options.same_id == "join" or continues(earlier, later, ids_recur))
                 if verdict is None:
                     raise InputError(
                         f"{origin_of[earlier_scope].name} and {origin_of[scope].name} both have the id {name[:80]!r}; "
@@ -243,12 +247,18 @@ class _Suspects:
     """Works out which conversations the bad rows of a table belong to."""
 
     def __init__(self) -> None:
-        self._bad_rows: list[tuple[Sequence[Fields], list[str]]] = []
+        self._bad_rows: list[tuple[Sequence[Fields], list[str], int]] = []
         self._waiting: list[list[str]] = []
         self._previous = ""
+        self._position = 0
+        self._spans: dict[str, tuple[int, int]] = {}
+        """The first and the last position of each conversation that has rows on both sides of a bad one."""
 
-    def note_good_row(self, name: str) -> None:
+    def note_good_row(self, name: str, first_position: int, position: int) -> None:
         self._previous = name
+        self._position = position
+        if self._bad_rows and first_position <= self._bad_rows[-1][-1]:
+            self._spans[name] = first_position, position
         while self._waiting:
             self._waiting.pop().append(name)
 
@@ -256,14 +266,20 @@ class _Suspects:
         """`guesses` are the ways in which its fields may be read. Long texts are no ids, and are not kept."""
         short = [{name: value for name, value in row.items() if not _is_long(value)} for row in guesses]
         self._waiting.append([self._previous])
-        self._bad_rows.append((short, self._waiting[-1]))
+        self._bad_rows.append((short, self._waiting[-1], self._position))
 
     def conversations(self, parser: RowParser, is_known: Callable[[str], bool]) -> Iterator[str]:
-        """Yield each bad row's conversation or, if its id cannot be read, those of the rows on either side of it."""
-        for guesses, neighbours in self._bad_rows:
+        """Yield each bad row's conversation or, if its id cannot be read, those beside it and around it."""
+        unplaced = []
+        for guesses, neighbours, position in self._bad_rows:
             names = [name for row in guesses for name in parser.conversations_of(row)]
             is_whole = len(guesses) == 1 and names and TRANSCRIPT not in names
-            yield from names if is_whole or any(map(is_known, names)) else neighbours
+            is_placed = is_whole or any(map(is_known, names))
+            yield from names if is_placed else neighbours
+            unplaced += [position] * (not is_placed)
+        for name, (first, last) in self._spans.items():
+            if bisect_left(unplaced, first) < bisect_left(unplaced, last):
+                yield name
 
 
 def _is_long(value: Any) -> bool:

@@ -7,8 +7,9 @@ from typing import Any
 
 from reg.config.reading import folded
 from reg.corpus import tagged
-from reg.corpus.cells import as_text, at_path, is_false, is_list, is_rejected, is_true, parse_list
+from reg.corpus.cells import as_text, at_path, is_list, is_rejected, parse_list
 from reg.corpus.layout import UNIQUE_ID_COLUMNS, Columns, Layout, is_turn_id
+from reg.corpus.privacy import is_private
 from reg.corpus.rows import BadRow, Fields
 from reg.corpus.said import EVENTS, PRIVATE, Record, Said
 from reg.corpus.sources import transcript
@@ -67,7 +68,7 @@ class Shapes:
         else:
             record.messages = self._message_list(row[columns["messages"]], columns["messages"])
             record.must_be_unique = columns.get("conversation", "").lower() in UNIQUE_ID_COLUMNS
-            if str(row.get("label")).lower() == "false":
+            if is_rejected(row):
                 for message in record.messages:
                     message.is_rejected = True
         return record
@@ -88,6 +89,8 @@ class Shapes:
             raise BadRow(f"{columns['reply']} has no text; each pair needs a reply")
         record.is_verbatim = "turn" in columns
         record.messages.append(Said("assistant", reply, is_rejected=not record.is_verbatim and is_rejected(row)))
+        if not record.is_verbatim and is_private(row):
+            record.messages[-1].left_out = PRIVATE
         if "turn" in columns:
             turn = _text(row, columns["turn"])
             if not re.fullmatch(r"[1-9][0-9]{0,8}", turn):
@@ -125,9 +128,7 @@ class Shapes:
 
 def _message(row: Fields, columns: Mapping[str, str], fields: Fields) -> Said:
     said = Said(row[columns["speaker"]], row[columns["text"]] if "text" in columns else None, fields)
-    if ("public" in columns and is_false(row[columns["public"]])) or (
-        "private" in columns and is_true(row[columns["private"]])
-    ):
+    if is_private(row):
         said.left_out = PRIVATE
     if "order" in columns:
         said.order = (columns["order"], row[columns["order"]])

@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reg.config.reading import Options, folded, names_in
+from reg.corpus.kept import each_value
 from reg.corpus.outline import RESERVED_COLUMNS
 from reg.corpus.pairs import PAIR
 from reg.corpus.reader import Inputs, open_corpus
@@ -27,6 +28,8 @@ from reg.retrieval.removed import (
     copies_among,
     digest,
     exchanges_by_conversation,
+    filter_marks,
+    meeting,
     removed_among,
 )
 from reg.run.layout import shard_folder
@@ -49,8 +52,13 @@ def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) ->
     kept = names_in([*keep, *kept_columns(run)])
     with open_corpus(inputs, replace(options, keep=tuple(kept))) as corpus:
         columns = [name for name in corpus.schema.names if name in (*RESERVED_COLUMNS, *kept)]
-        pairs = pa.concat_tables(batch.select(columns) for batch in corpus.batches(_BATCH_SIZE))
+        corpus.may_be_empty = True
+        batches = [batch.select(columns) for batch in corpus.batches(_BATCH_SIZE)]
     say(f"Read {corpus.tally.line()}")
+    if not batches:
+        return {"added": 0, "replaced": 0, "left out": 0, "version": run.manifest.index_version}
+    pairs = pa.concat_tables(batches)
+    may_continue = options.same_id != "apart" and any(o.parser.has_partial_rows for o in corpus.scanner.origins)
     for name in kept:
         if pairs[name].null_count == len(pairs) and folded(name) in map(folded, names_in(keep)):
             raise InputError(f"--keep {name}: the input has no such column, or no value in it")
@@ -65,11 +73,12 @@ def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) ->
         rows = [row for row, name in enumerate(given_ids) if name not in removed]
         shard_numbers = np.array([shard_of(stored_ids[row], len(run.shards)) for row in rows])
         # An older run stores ids as they were given, even personal ones, so both forms are replaced.
-        outdated = {ids[row] for ids in (given_ids, stored_ids) for row in rows}
+        successors = {ids[row]: stored_ids[row] for ids in (given_ids, stored_ids) for row in rows}
         if len(corpus.terms) == 1:  # the file may have been given with others before, and its ids prefixed
-            prefixed = {f"{file}:{given_ids[row]}" for file in corpus.terms for row in rows}
-            outdated |= prefixed | set(map(stored_id, prefixed))
-        _refuse_others_ids(edit.run, exemplars.take(rows) if rows else exemplars.slice(0, 0), kept)
+            prefixed = {f"{file}:{given_ids[row]}": stored_ids[row] for file in corpus.terms for row in rows}
+            successors |= prefixed | {stored_id(name): successor for name, successor in prefixed.items()}
+        outdated = set(successors)
+        _refuse_to_lose(edit.run, exemplars, successors, may_continue)
         replaced = 0
         held = {name for file in edit.run.exemplar_files for name in _ids_in(file) if name in outdated}
         for number in sorted({*shard_numbers.tolist(), *(shard_of(name, len(run.shards)) for name in held)}):
@@ -88,22 +97,35 @@ def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) ->
     }
 
 
-def _refuse_others_ids(run: Run, exemplars: pa.Table, kept: list[str]) -> None:
-    """Two tenants may each have a conversation 17, and adding one must not delete the other."""
-    new = {row["conversation_id"]: row for row in exemplars.select(["conversation_id", *kept]).to_pylist()}
-    for file in run.exemplar_files if kept else ():
-        columns = kept_among(file.read_schema().names)
-        held = file.read_table(columns=["conversation_id", *columns])
-        held = held.filter(pc.is_in(held["conversation_id"], pa.array(list(new), pa.string())))
-        for row in held.to_pylist():
-            name = row["conversation_id"]
-            for column in (
-                column for column in columns if row[column] and new[name][column] not in (None, row[column])
-            ):
+def _refuse_to_lose(run: Run, exemplars: pa.Table, successors: Mapping[str, str], may_continue: bool) -> None:
+    """Refuse to replace a conversation by another tenant's of the same id, or by the part of it after midnight."""
+    new = _outlines(exemplars)
+    for file in run.exemplar_files:
+        held = file.read_table(columns=[*PAIR.names, *kept_among(file.read_schema().names)])
+        held = held.filter(pc.is_in(held["conversation_id"], pa.array(list(successors), pa.string())))
+        for name, (owner, texts) in _outlines(held).items():
+            new_owner, new_texts = new[successors[name]]
+            for column, value in owner.items():
+                if not set(each_value(value)) <= set(each_value(new_owner.get(column))):
+                    raise InputError(
+                        f"conversation {name} is in the index with another {column}; give each conversation its "
+                        f"{column} and its own id, such as {column}-id"
+                    )
+            if may_continue and texts.isdisjoint(new_texts):
                 raise InputError(
-                    f"conversation {name} is in the index with another {column}; give each conversation its own id, "
-                    f"such as {column}-id"
+                    f"conversation {name} is in the index with other messages; if these continue it, give the "
+                    "earlier file too, and if they replace it, add --same-id apart"
                 )
+
+
+def _outlines(exemplars: pa.Table) -> dict[str, tuple[dict[str, str | None], set[str]]]:
+    """Return each conversation's kept values, and the texts of its replies and of the messages that they answer."""
+    kept = kept_among(exemplars.column_names)
+    outlines: dict[str, tuple[dict[str, str | None], set[str]]] = {}
+    for row in exemplars.select([*PAIR.names, *kept]).to_pylist():
+        _, texts = outlines.setdefault(row["conversation_id"], ({name: row[name] for name in kept}, set()))
+        texts.update((row["reply"], row["context"][-1]["content"]))
+    return outlines
 
 
 def _ids_in(file: Location) -> list[str]:
@@ -121,7 +143,7 @@ class Removal(NamedTuple):
 
 
 def remove(run: Run, names: Collection[str], where: Where = ()) -> Removal:
-    """Remove the conversations with these ids, those that meet a filter, and their copies, and keep them out."""
+    """Remove the conversations that have these ids and meet a filter, and their copies, and keep them out."""
     if not (names or where):
         raise InputError("no conversation to remove; give ids, or a filter such as --where user_id=u10")
     with _editing_index(run) as edit:
@@ -129,16 +151,24 @@ def remove(run: Run, names: Collection[str], where: Where = ()) -> Removal:
         manifest = edit.manifest
         exchanges = dict[str, Exchanges]()
         by_alias = defaultdict(set)
+        check_columns(where, kept_columns(run))
+        marks = filter_marks(where) if where else set()
+        filtered = set[str]()
         for file in run.exemplar_files:
-            pairs = file.read_table(columns=PAIR.names)
+            kept = kept_among(file.read_schema().names)
+            pairs = file.read_table(columns=[*PAIR.names, *kept])
             exchanges |= exchanges_by_conversation(pairs)
+            for owner in pairs.select(["conversation_id", *kept]).to_pylist():
+                if (name := owner.pop("conversation_id")) in exchanges:
+                    exchanges[name].owner = owner
+            filtered |= meeting(pairs, marks, sorted(column for column, _ in where)) if where else set()
             for stored in pairs["conversation_id"].unique().to_pylist():
                 shown = {shown_id(run, stored)} if any(name.startswith(PREFIX) for name in names) else set()
                 for alias in aliases(stored, manifest.terms) | shown:
                     by_alias[alias].add(stored)
         matches = {name: by_alias[name] | by_alias[stored_id(name)] for name in names}
         if where:
-            matches |= {name: {name} for name in conversations_in(run, where)}
+            matches = {name: found & filtered for name, found in matches.items()} or {name: {name} for name in filtered}
         asked_for = set[str]().union(*matches.values())
         removed_exchanges = [exchanges.pop(name) for name in asked_for if name in exchanges]
         copies = copies_among(removed_exchanges, exchanges)
@@ -149,8 +179,9 @@ def remove(run: Run, names: Collection[str], where: Where = ()) -> Removal:
         digests.difference_update(*(conversation.distinctive for conversation in exchanges.values()))
         for number in sorted({shard_of(name, len(run.shards)) for name in asked_for | copies}):
             digests |= conversation_digests(edit.rewrite(number, asked_for | copies))
-        # An id that is not in the index may be that of a held-out conversation, which retraining must not bring back.
-        digests.update(digest(stored_id(name)) for name in names)
+        # The id or the filter may also be that of a held-out conversation, which retraining must not bring back.
+        digests.update(digest(stored_id(name)) for name in names if not where or matches[name])
+        digests.update(() if names else marks)
         manifest.removed = sorted({*manifest.removed, *map(stored_id, asked_for | copies)})
         manifest.removed_digests = sorted(digests.union(manifest.removed_digests))
         if asked_for:

@@ -1,18 +1,25 @@
 """Keeps removed conversations out of a run: by their id and, since an id can change, by digests of their text."""
 
 import hashlib
+import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, product
+from typing import Self
 
 import pyarrow as pa
 
+from reg.config.reading import folded
 from reg.corpus.inputs import unprefixed
+from reg.corpus.kept import each_value
 from reg.corpus.pairs import PAIR, Pair
+from reg.errors import InputError
 from reg.retrieval.comparable import comparable
+from reg.retrieval.filters import Where
 from reg.run.manifest import Manifest
 from reg.safety.pseudonyms import pseudonym, stored_id
 from reg.safety.redaction import redact_pairs
@@ -23,6 +30,7 @@ _DISTINCTIVE_WORDS = 3
 """An exchange is distinctive if the user's message has this many words: few people type the same three."""
 _UNIQUE_WORDS = 15
 """An exchange is unique if the user's message has this many words: only its author types the same fifteen."""
+_MAX_COMBINATIONS = 100_000
 _MAX_COPIES = 2
 """An exchange that more conversations than this share is a stock phrase or a button."""
 
@@ -33,6 +41,11 @@ class Exchanges:
 
     distinctive: set[str] = field(default_factory=set)
     unique: set[str] = field(default_factory=set)
+    owner: dict[str, str | None] = field(default_factory=dict)
+    """The conversation's value in each kept column."""
+
+    def may_share_owner(self, other: Self) -> bool:
+        return all(value is None or other.owner.get(name) in (None, value) for name, value in self.owner.items())
 
 
 def digest(text: str) -> str:
@@ -77,8 +90,37 @@ def copies_among(removed: Iterable[Exchanges], others: dict[str, Exchanges]) -> 
         groups = [holders[key] for key in exchanges.unique]
         if exchanges.distinctive:
             groups.append(set.intersection(*(holders[key] for key in exchanges.distinctive)))
-        copies.update(*(group for group in groups if len(group) <= _MAX_COPIES))
+        few = (name for group in groups if len(group) <= _MAX_COPIES for name in group)
+        copies.update(name for name in few if exchanges.may_share_owner(others[name]))
     return copies
+
+
+def filter_marks(where: Where) -> set[str]:
+    """Return what a manifest keeps of a filter: its columns' names, and a digest of each combination of values."""
+    columns, values = zip(*sorted(where, key=lambda condition: condition[0]), strict=True)
+    if math.prod(map(len, values)) > _MAX_COMBINATIONS:
+        raise InputError(f"where: more than {_MAX_COMBINATIONS:,} combinations of values; remove fewer at a time")
+    return {_mark(columns, combination) for combination in product(*values)}
+
+
+def filtered_columns(manifest: Manifest) -> set[tuple[str, ...]]:
+    """Return the columns of each filter that conversations were removed by."""
+    return {tuple(mark.rpartition(":")[0].split(",")) for mark in manifest.removed_digests if ":" in mark}
+
+
+def meeting(pairs: pa.Table, marks: set[str], columns: Sequence[str]) -> set[str]:
+    """Return the conversations that a filter on these columns removes. One with several values may meet it by any."""
+    names = {folded(name): name for name in pairs.column_names}
+    if not names.keys() >= set(columns):
+        return set()
+    wanted = ["conversation_id", *(names[column] for column in columns)]
+    rows = pairs.select(wanted).group_by(wanted).aggregate([]).to_pylist()
+    return {
+        row["conversation_id"]
+        for row in rows
+        for combination in product(*(each_value(row[name]) for name in wanted[1:]))
+        if _mark(columns, combination) in marks
+    }
 
 
 def removed_among(pairs: pa.Table, manifest: Manifest, file_names: Collection[str]) -> set[str]:
@@ -93,6 +135,7 @@ def removed_among(pairs: pa.Table, manifest: Manifest, file_names: Collection[st
         for name in last_turns
         if not removed_ids.isdisjoint(map(digest, aliases(name, file_names) | {stored_id(name)}))
     }
+    names.update(*(meeting(pairs, digests, columns) for columns in filtered_columns(manifest)))
     # The digests are of stored text, which may or may not have been redacted.
     for form in (pairs, redact_pairs(pairs)):
         names.update(
@@ -105,6 +148,10 @@ def removed_among(pairs: pa.Table, manifest: Manifest, file_names: Collection[st
             if is_identifying and digest(text) in digests:
                 names.add(name)
     return names
+
+
+def _mark(columns: Sequence[str], values: Sequence[str]) -> str:
+    return f"{','.join(columns)}:{digest(json.dumps(values))}"
 
 
 def _rows(pairs: pa.Table) -> Iterator[Pair]:

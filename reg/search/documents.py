@@ -120,6 +120,8 @@ class Documents:
                     say(f"Search goes on without this change: {printable(str(error), 500)}")
                     self._unreadable[name] = stamps.get(name, "")
                 progress.update()
+        if not known.keys().isdisjoint(changed):
+            self.store.purge()
         return skipped
 
     def _read(self, name: str, stamp: str | None, info: fs.FileInfo | None) -> None:

@@ -81,6 +81,11 @@ class Store:
             "INSERT INTO passages(rowid, title, url, passage, opens) VALUES (?, ?, ?, ?, ?)", rows_to_index
         )
 
+    def purge(self) -> None:
+        """Erase what the full-text index and the journal still hold of replaced passages."""
+        self._db.execute("INSERT INTO passages(passages) VALUES ('optimize')")
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
     def __len__(self) -> int:
         return len(self._vectors()[0])
 

@@ -49,7 +49,7 @@ def index_routes(settings: Settings) -> APIRouter:
 
     @routes.post("/remove")
     async def remove(body: Removal) -> dict[str, int]:
-        """Delete the conversations with these `ids`, and those that match `where`, and keep them out."""
+        """Delete the conversations that have these `ids` and match `where`, and keep them out."""
         removal = await edited(lambda run: editing.remove(run, body.ids, parse_where(body.where)))
         return {"removed": len(removal.copies.union(*removal.matches.values())), "version": removal.version}
 

@@ -3,7 +3,9 @@
 import hashlib
 import pickle
 import sqlite3
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,7 @@ class EarlierResults:
         try:
             for pairs in _batches(output, added):
                 self._store(pairs, judges)
-        except (InputError, pa.ArrowException, KeyError, OSError):
+        except (InputError, pa.ArrowException, KeyError, OSError, TypeError, ValueError):
             return  # a damaged output is about to be replaced, and what could not be read of it is done again
 
     def close(self) -> None:
@@ -62,13 +64,41 @@ class EarlierResults:
         self.count += len(pairs)
 
 
+def stamp_file(output: Location) -> Location:
+    return output.parent / f".{output.name}.stamp.json"
+
+
+def write_stamp(output: Location, added: pa.Schema) -> None:
+    stamp_file(output).write_json(_stamp(output, added.names))
+
+
+def _stamp(output: Location, columns: list[str]) -> dict[str, Any]:
+    """Say what made an output. The stamp only saves work, so any other format of it counts as none."""
+    return {
+        "format": 1,
+        "code": _code_digest(),
+        "sizes": [file.size() for file in _files_of(output)],
+        "columns": columns,
+    }
+
+
+@cache
+def _code_digest() -> int:
+    """Return a checksum of the code and the bundled models that make results."""
+    folders = (Path(reg.__file__).with_name(name) for name in ("attributes", "safety", "tagging"))
+    files = sorted(file for folder in folders for file in folder.rglob("*.*") if file.suffix != ".pyc")
+    return reduce(lambda checksum, file: zlib.crc32(file.read_bytes(), checksum), files, 0)
+
+
+def _files_of(output: Location) -> list[Location]:
+    return output.children() if output.is_folder() else [output]
+
+
 def _batches(output: Location, added: pa.Schema) -> Iterator[pa.Table]:
-    """Yield an output's texts and added columns, unless it is older than this installation's models and code."""
-    files = output.children() if output.is_folder() else [output]
-    installed = max(
-        file.stat().st_mtime for file in Path(reg.__file__).parent.rglob("*") if file.suffix in (".py", ".safetensors")
-    )
-    if not files or any((file.modified() or 0) < installed for file in files):
+    """Yield an output's texts and added columns, if its stamp says that this very code added them."""
+    files = _files_of(output)
+    stamp = stamp_file(output).read_json()
+    if stamp | {"columns": []} != _stamp(output, []) or not set(stamp["columns"]) >= set(added.names):
         return
     if files[0].name.lower().endswith(".parquet"):
         for file in files:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from shutil import copyfileobj
@@ -31,7 +31,7 @@ from reg.runtime.progress import printable, say
 from reg.runtime.storage import Location
 from reg.runtime.workers import WorkerPool
 from reg.tagging import examples
-from reg.tagging.earlier import EarlierResults
+from reg.tagging.earlier import EarlierResults, stamp_file, write_stamp
 from reg.tagging.groups import breakdowns, dimensions_named
 from reg.tagging.measures import Scores, Tags
 from reg.tagging.output import Output
@@ -103,7 +103,10 @@ class TaggingJob:
             added = pa.schema([field for field in schema if field.name not in input_columns])
             tagged_parts = self._tagged(out, model, parts, added, executor)
             finish = partial(_finish, out, tagged_parts, schema, summary, staged.rejects, self.scoring, lease)
+            stamp_file(out.place).delete()
             summary = executor.retry(lambda: executor.call(finish, WorkerPool(1, threads=1)))
+            with suppress(OSError):  # the output may be a mount point in a folder that is read-only
+                write_stamp(out.place, added)
             if report and parts:
                 report.delete_partial_writes()
                 report.write_bytes(page(summary, tagged_parts, self._marker(model)).encode())

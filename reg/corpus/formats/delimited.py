@@ -71,7 +71,7 @@ def _records(lines: Iterator[tuple[int, str]], separator: str, width: int) -> It
             row_lines.append(line)
             if size > MAX_ROW_CHARACTERS:
                 raise csv.Error
-            yield line[1]
+            yield line[1].removeprefix("\ufeff")  # where exports were joined
 
     quote_is_open = False
     while True:

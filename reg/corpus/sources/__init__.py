@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+from reg.corpus.cells import nested
 from reg.corpus.rows import Fields
 from reg.corpus.said import Record
 from reg.corpus.sources import (
@@ -50,7 +51,7 @@ def unwrapped(row: Fields) -> Fields:
     """Return the record inside one of Airbyte's envelopes, or else the row."""
     if isinstance(row.get("record"), dict) and row.get("type") == "RECORD":
         row = row["record"]
-    inner = row.get("_airbyte_data") or ("stream" in row and row.get("data"))
+    inner = nested(row.get("_airbyte_data")) or ("stream" in row and row.get("data"))
     return inner if isinstance(inner, dict) else row
 
 

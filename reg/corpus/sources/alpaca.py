@@ -13,7 +13,7 @@ NAME = "Alpaca"
 
 def recognises(row: Fields) -> bool:
     names = set(map(folded, row))
-    return names >= {"instruction", "output"} and bool(names & {"input", "history"})
+    return names >= {"instruction", "output"} and (len(names) == 2 or bool(names & {"input", "history"}))
 
 
 def records(row: Fields) -> Iterator[Record]:

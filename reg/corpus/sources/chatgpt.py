@@ -7,7 +7,11 @@ from reg.corpus.rows import Fields
 from reg.corpus.said import EVENTS, Record, Said
 
 NAME = "ChatGPT"
-_CITATION = re.compile("\ue200[^\ue200\ue201]*\ue201")
+_MARKUP = re.compile(
+    '\ue200(?:entity\ue202\\["[^"]{0,40}", ?"([^"]{0,200})")?[^\ue200\ue201]*\ue201'
+    "|[\ue203\ue204]|【\\d[\\d:]*†[^】]{0,80}】"
+)
+"""Citations, and a named thing's card, of which the name is shown."""
 
 
 def recognises(row: Fields) -> bool:
@@ -38,7 +42,7 @@ def _message(message: Fields) -> Said:
         and not metadata.get("is_visually_hidden_from_conversation")
     )
     parts = [
-        _CITATION.sub("", part)
+        _MARKUP.sub(r"\1", part)
         if isinstance(part, str)
         else {"type": part.get("content_type"), "text": part.get("text")}
         for part in content.get("parts") or ()

@@ -19,4 +19,5 @@ def records(row: Fields) -> Iterator[Record]:
     thread = (as_text(row["id"], "id"), as_text(row.get("reply-to", row.get("reply_to")), "reply-to"))
     fields = {"id": row["id"], "author": speaker, "timestamp": row.get("timestamp"), "meta": row.get("meta")}
     message = Said(speaker, row["text"], fields, is_person=True, thread=thread)
+    message.left_out = "messages that were deleted" * (row["text"] in ("[deleted]", "[removed]"))
     yield Record("message", row.get("conversation_id", row.get("root")), [message])

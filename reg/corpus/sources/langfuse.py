@@ -18,5 +18,7 @@ def records(row: Fields) -> Iterator[Record]:
     name = next(filter(None, map(row.get, ("conversation_id", "sessionId", "session_id", "id"))), None)
     if row.get("type") in ("SPAN", "EVENT", "TOOL", "RETRIEVER", "EMBEDDING", "CHAIN", "AGENT"):
         yield Record("pair", name, [Said("", "", left_out="messages of steps that are not generations")])
+    elif row.get("level") == "ERROR":
+        yield Record("pair", name, [Said("", "", left_out="messages of calls that failed")])
     else:
         yield exchange(name, row["input"], row["output"], others(row, "input", "output", "sessionId", "session_id"))

@@ -23,4 +23,5 @@ def records(row: Fields) -> Iterator[Record]:
     fields = {"author_id": author, "author_name": name, "ts": row["ts"], "message_id": row["ts"]}
     left_out = "" if row.get("subtype") in _SPOKEN else EVENTS
     message = Said(author, text, fields, ("ts", row["ts"]), left_out, is_person=True)
+    message.is_user = author == row.get("parent_user_id", "")
     yield Record("message", row.get("thread_ts") or row["ts"], [message])

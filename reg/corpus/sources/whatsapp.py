@@ -12,11 +12,16 @@ _MESSAGE = "whatsapp_message"
 _MARK = "\u200e"
 """An iPhone puts this before a notice or an attachment."""
 _START = re.compile(
-    rf"{_MARK}?\[?(?P<day>\d{{1,4}}[./-] ?\d\d?[./-] ?\d{{1,4}})\.?,? "
-    r"(?P<time>\d\d?[:.]\d\d(?:[:.]\d\d)?[^\]\-\n]{0,8}?)"
+    rf"{_MARK}?\[?(?P<day>\d{{1,4}}[./-] ?\d\d?[./-] ?\d{{1,4}})\.?,? (?:klo |à |um |kl\. )?"
+    r"(?P<time>(?:[^\W\da-zA-Z]{2} ?)?\d\d?[:.]\d\d(?:[:.]\d\d)?[^\]\-\n]{0,8}?)"
     r"(?:\] | - )(?:(?P<author>[^:\n\"“]{1,60}): )?"
 )
-_ATTACHMENT = re.compile(r"<[^<>\n]{1,80}>|.{1,80} \(file attached\)|(This message was|You) deleted.{0,14}|null")
+_ATTACHMENT = re.compile(
+    rf"\A(?:<[^<>\n]{{1,80}}>|.{{1,80}}\.\w{{2,4}} \([^()\n]{{5,30}}\)|(?:This message was|You) deleted.{{0,14}}|null"
+    rf"|Missed (?:voice|video) call|location: https\S+|.{{1,120}} {_MARK}\w+ omitted)$|{_MARK}<[^<>\n]{{1,120}}>",
+    re.M,
+)
+"""What stands for a file or a call. A caption may stand beside it."""
 _EDITED = re.compile(rf"{_MARK}?<This message was edited>")
 
 
@@ -32,9 +37,10 @@ def rows(lines: Iterable[str]) -> Rows:
             yield number, Broken(flaw or "no date and time open this message; export the chat again", text)
             continue
         content = _EDITED.sub("", text[start.end() :]).strip().replace("\r\n", "\n")
-        is_event = not start["author"] or content.startswith(_MARK) or _ATTACHMENT.fullmatch(content)
+        is_event = not start["author"] or content.startswith(_MARK)
+        content = _ATTACHMENT.sub("", content).strip()
         fields = {"author": start["author"], "sent_at": f"{start['day']} {start['time']}"}
-        message = Said(start["author"], content, fields, left_out=EVENTS * bool(is_event), is_person=True)
+        message = Said(start["author"], content, fields, left_out=EVENTS * (is_event or not content), is_person=True)
         yield number, {_MESSAGE: message, "conversation": sittings.number_of(message, start["day"])}
 
 

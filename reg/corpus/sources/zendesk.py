@@ -6,13 +6,15 @@ A comment does not say whether its author is an agent.
 from collections.abc import Iterator
 
 from reg.config.reading import folded
-from reg.corpus.cells import is_false, is_list, nested
+from reg.corpus.cells import is_list, nested
 from reg.corpus.layout import USUAL
+from reg.corpus.privacy import is_private
 from reg.corpus.rows import Fields
-from reg.corpus.said import PRIVATE, Record, Said, others
+from reg.corpus.said import EVENTS, PRIVATE, Record, Said, others
 
 NAME = "Zendesk"
 _BODIES = ("body", "plain_body", "html_body")
+_SPELLINGS = {folded(name): name for name in (*_BODIES, "author_id", "ticket_id", "created_at")}
 _OTHER_TABLES = set().union(*USUAL["speaker"][:2], *USUAL["conversation"][:-1]) - {"ticketid"}
 """A table with such a column for its roles or its ids was made from an export, and is read by its columns."""
 
@@ -20,26 +22,32 @@ _OTHER_TABLES = set().union(*USUAL["speaker"][:2], *USUAL["conversation"][:-1]) 
 def recognises(row: Fields) -> bool:
     if is_list(row.get("comments")):
         return bool(row.keys() & {"requester", "requester_id"})
-    is_comment = row.keys() >= {"author_id", "public"} and bool(row.keys() & _BODIES)
-    return is_comment and _OTHER_TABLES.isdisjoint(map(folded, row))
+    names = set(map(folded, row))
+    is_comment = names >= {"authorid", "public"} and not names.isdisjoint(map(folded, _BODIES))
+    return is_comment and _OTHER_TABLES.isdisjoint(names)
 
 
 def records(row: Fields) -> Iterator[Record]:
     if "comments" not in row:
-        yield Record("message", row.get("ticket_id"), [_comment(row, None)])
+        row = {_SPELLINGS.get(folded(name), name): value for name, value in row.items()}
+        yield Record("message", row.get("ticket_id"), [_comment(row, set())])
         return
-    requester = row.get("requester_id") or (nested(row.get("requester")) or {}).get("id")
-    comments = [_comment(comment, requester) for comment in nested(row["comments"]) or ()]
-    yield Record("conversation", row.get("id"), comments, others(row, "id", "comments", "description"))
+    users = {row.get("requester_id") or (nested(row.get("requester")) or {}).get("id")}
+    users |= {person["id"] for person in nested(row.get("collaborator")) or () if person.get("role") == "end-user"}
+    messages = [_comment(comment, users - {None}) for comment in nested(row["comments"]) or ()]
+    yield Record("conversation", row.get("id"), messages, others(row, "id", "comments", "description"))
 
 
-def _comment(comment: Fields, requester: object) -> Said:
+def _comment(comment: Fields, users: set[object]) -> Said:
+    """Zendesk itself writes as the author -1: its notices, and the transcripts of chats."""
     author = comment.get("author_id")
+    is_automatic = str(author) == "-1"
     return Said(
-        "user" if requester and author == requester else author,
+        author,
         next(filter(None, map(comment.get, _BODIES)), None),
         others(comment, *_BODIES, "ticket_id"),
         order=("created_at", comment["created_at"]) if "created_at" in comment else None,
-        left_out=PRIVATE * is_false(comment.get("public")),
+        left_out=PRIVATE if is_private(comment) else EVENTS * is_automatic,
         is_person=True,
+        is_user=author in users,
     )

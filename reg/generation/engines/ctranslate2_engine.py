@@ -24,7 +24,7 @@ _SCORED_TOKENS = 1024
 """The tokens in a chat model's scoring batch. It is small because prompt tokens get vocabulary-sized logits too."""
 
 
-def convert(generator: Location, out: Location, quantization: str = "int8") -> None:
+def convert(generator: Location, out: Location, quantization: str = "int8_float32") -> None:
     """Write a stored generator in CTranslate2's format."""
     with generator.downloaded() as path, tempfile.TemporaryDirectory() as scratch:
         converter = _Converter(str(path))

@@ -9,13 +9,14 @@ from typing import Self
 
 import pyarrow as pa
 
-from reg.config.reading import Options
+from reg.config.reading import Options, names_in
 from reg.config.training import OWN_INDEX, Data
 from reg.corpus.inputs import Source, find_files, total_bytes
 from reg.corpus.pairs import PAIR
 from reg.corpus.staging import reader_for, stage
 from reg.corpus.tally import Tally
 from reg.errors import InputError
+from reg.retrieval.removed import filtered_columns
 from reg.run.layout import EXEMPLARS
 from reg.run.run import Run
 from reg.runtime.executor import Executor
@@ -55,9 +56,11 @@ class Dataset:
         """
         earlier = [Run.open(run).manifest for run in config.exclude] + ([tuned.manifest] if tuned else [])
         make_group = partial(FileGroup, config, seed, earlier, work)
+        removed_by = (name for manifest in earlier for columns in filtered_columns(manifest) for name in columns)
+        reading = config.model_copy(update={"keep": names_in([*removed_by, *config.keep])})
         inputs = {"data.train": config.train} | ({"data.valid": config.valid} if config.valid else {})
         corpora = {
-            key: _Corpus(names, config, make_group, work / key, executor, tuned) for key, names in inputs.items()
+            key: _Corpus(names, reading, make_group, work / key, executor, tuned) for key, names in inputs.items()
         }
         if not all(corpus.pairs for corpus in corpora.values()):
             raise InputError("data.exclude: leaves data.train or data.valid with no pair; give other conversations")

@@ -65,9 +65,10 @@ class FileGroup:
         digest = hashlib.sha256()
         # The user's other columns are dropped unless they are kept: nothing is learnt from them.
         known_columns = [name for name in corpus.schema.names if name in (*RESERVED_COLUMNS, *config.keep)]
-        for pairs in (batch.select(known_columns) for batch in corpus.batches(PART_PAIRS)):
+        for batch in corpus.batches(PART_PAIRS):
+            pairs = batch.select(known_columns)
             digest.update("".join(map(json.dumps, pairs.to_pylist())).encode())
-            self.removed.update(*(removed_among(pairs, manifest, corpus.terms) for manifest in earlier))
+            self.removed.update(*(removed_among(batch, manifest, corpus.terms) for manifest in earlier))
             self._files.append(store_part(pairs, folder / "unredacted").file)
         digest.update("".join(sorted(self.removed)).encode())
         self.digest = digest.hexdigest()
