@@ -33,7 +33,7 @@ checkpoint_steps: 16
 decoding:
   min_tokens: 4
   max_tokens: 96
-  no_repeat_tokens: 4
+  no_repeat_tokens: 0
   requested_candidates: 4
   guard_sentiment: true
 rerank:
@@ -45,7 +45,9 @@ rerank:
   order: 0.1
 search:
   query: question
+  min_need: 0.1
   passages: 3
+  quotes: 2
   notice: ""  # its generator says so itself
 serve:
   batch_size: 8

@@ -1,7 +1,6 @@
 """Rebuilds what the ready-made run is made from: its exemplars, and the LoRA adapter of its chat model."""
 
 import argparse
-import os
 import random
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from peft import PeftModel
 from peft.helpers import disable_input_dtype_casting
 from ready_data import Conversation, read_conversations
 from torch import Tensor
@@ -34,10 +34,13 @@ MAX_HARM = 0.2
 MIN_MESSAGE_WORDS = 5
 """The reply to a shorter message rests on earlier turns, which a prompt does not show of an exemplar."""
 STEP_TOKENS = 512
-LEARNING_RATE = 5e-4
+STAGES = {"train": (480, 5e-4), "plain": (170, 4e-4)}
+"""The folder of each stage, its most steps and its learning rate. The second teaches a style with fewer guesses."""
 EXEMPLAR_SHARE = 0.3
 SHARES = {"grounded": 0.9, "levels": 0.6, "requests": 0.8}
 """How much of a file is learnt, beside 1 for the rest. Their prompts are long for what they teach."""
+REVISED = {"levels": 0.2, "grounded": 0.08, "requests": 0.1}
+"""How much of a file the second stage learns again, so that it is not forgotten."""
 
 
 def good_exemplars(conversations: list[Conversation]) -> list[Pair]:
@@ -101,8 +104,9 @@ def packed(sequences: list[Example]) -> list[Batch]:
 class PackedLikelihood(Objective):
     """The replies' cross-entropy, with a batch in one row of a fixed length, which a CPU's bf16 kernels need."""
 
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, learning_rate: float) -> None:
         super().__init__()
+        self._learning_rate = learning_rate
         self.generator = generator
 
     def forward(self, batch: Batch, worker_rows: slice) -> dict[str, Tensor]:
@@ -118,7 +122,7 @@ class PackedLikelihood(Objective):
         return {"loss": torch.nn.functional.cross_entropy(output.logits[0].float(), labels[labelled])}
 
     def parameter_groups(self) -> list[dict]:
-        return [{"params": [p for p in self.parameters() if p.requires_grad], "lr": LEARNING_RATE}]
+        return [{"params": [p for p in self.parameters() if p.requires_grad], "lr": self._learning_rate}]
 
     def save(self, folder: Path) -> None:
         weights = {name: value.bfloat16() for name, value in self.generator.model.state_dict().items()}
@@ -126,46 +130,60 @@ class PackedLikelihood(Objective):
         (folder / "README.md").unlink()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=480, help="0 rebuilds only the exemplars")
-    parser.add_argument("--out", type=Path, default=ADAPTER, help="default: over the bundled adapter")
-    args = parser.parse_args()
-    keep_freed_memory()
-    conversations = read_conversations("train")
-    exemplars = good_exemplars(conversations)
-    indexed = exemplars + good_exemplars(read_conversations("exemplars"))
-    pq.write_table(pa.Table.from_pylist(indexed), EXEMPLARS, compression="zstd")
-    if not args.steps:
-        return
-
-    generator = Generator(*model_and_tokenizer(AutoModelForCausalLM, READY_BASE.download(), dtype="auto"))
+def train(
+    generator: Generator, stage: str, conversations: list[Conversation], exemplars: list[Pair], out: Path
+) -> None:
     prompts = ChatPrompts(generator.tokenizer, CONFIG.prompt)
     rng = random.Random(0)
+    shares = SHARES if stage == "train" else REVISED
     sequences = [
         sequence(conversation, nearest, prompts, rng)
         for conversation, nearest in zip(conversations, nearest_exemplars(conversations, exemplars), strict=True)
-        if rng.random() < SHARES.get(conversation.subject, 1)
+        if rng.random() < shares.get(conversation.subject, 1)
     ]
     rng.shuffle(sequences)
     batches = packed(sequences)
     rng.shuffle(batches)
-    steps = min(args.steps, len(batches))
+    steps, learning_rate = STAGES[stage]
+    steps = min(steps, len(batches))
     replies = sum(row["labels"].count(generator.tokenizer.eos_token_id) for batch in batches[:steps] for row in batch)
     print(f"Training on {steps} of {len(batches)} batches, with {replies:,} replies", flush=True)
-
-    generator.add_adapters(CONFIG.g1.lora_rank, first_layer=CONFIG.g1.frozen_layers)
-    generator.model.peft_config["default"].base_model_name_or_path = READY_BASE.name
-    objective = PackedLikelihood(generator)
-    torch.set_num_threads(os.cpu_count() or 1)
+    objective = PackedLikelihood(generator, learning_rate)
     loop = Loop(objective, torch.device("cpu"), "auto")
 
     def after_step(step: int, is_checkpoint: bool) -> None:
         print(step, f"{loop.history[-1]['train']['loss']:.3f}", f"{loop.history[-1]['seconds']:.1f} s", flush=True)
         if is_checkpoint:
-            objective.save(args.out)
+            objective.save(out)
 
-    loop.run(Schedule(steps, steps, checkpoint_steps=20), batches.__getitem__, [], after_step)
+    loop.run(Schedule(steps, steps, checkpoint_steps=10), batches.__getitem__, [], after_step)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--exemplars-only", action="store_true")
+    parser.add_argument("--after", type=Path, metavar="ADAPTER", help="run only the second stage, from this adapter")
+    parser.add_argument("--out", type=Path, default=ADAPTER, help="default: over the bundled adapter")
+    args = parser.parse_args()
+    keep_freed_memory()
+    conversations = read_conversations("train")
+    if not args.after:
+        indexed = good_exemplars(conversations) + good_exemplars(read_conversations("exemplars"))
+        pq.write_table(pa.Table.from_pylist(indexed), EXEMPLARS, compression="zstd")
+    if args.exemplars_only:
+        return
+
+    names = {conversation.pairs[0]["conversation_id"] for conversation in conversations}
+    exemplars = [pair for pair in pq.read_table(EXEMPLARS).to_pylist() if pair["conversation_id"] in names]
+    generator = Generator(*model_and_tokenizer(AutoModelForCausalLM, READY_BASE.download(), dtype="auto"))
+    if args.after:
+        generator.model = PeftModel.from_pretrained(generator.model, args.after, is_trainable=True).eval()
+    else:
+        generator.add_adapters(CONFIG.g1.lora_rank, first_layer=CONFIG.g1.frozen_layers)
+        generator.model.peft_config["default"].base_model_name_or_path = READY_BASE.name
+        train(generator, "train", conversations, exemplars, args.out)
+    revised = [conversation for conversation in conversations if conversation.subject in REVISED]
+    train(generator, "plain", read_conversations("plain") + revised, exemplars, args.out)
 
 
 if __name__ == "__main__":

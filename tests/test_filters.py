@@ -192,7 +192,7 @@ def test_a_removal_spares_other_peoples_like_chats_and_ids_narrow_a_filter(copy,
 
 def test_a_removed_persons_held_out_conversations_stay_out_of_the_next_run(trained, copy, tiny, tmp_path):
     assert main(["index", "remove", str(copy), "--where", "tenant=b"]) == 0
-    [corpus] = trained.parent.glob("*.jsonl")
+    corpus = trained.parent / "input"
     options = [f"data.train={corpus}", f"retriever.model={tiny}/encoder", f"data.exclude={copy}", "seed=5"]
     assert main(["train", "retriever", "--out", str(tmp_path / "next"), *options, "--tagger", "ngrams"]) == 0
     of_a = {str(row["conversation_id"]) for row in reg.read(corpus).to_pylist() if row["Tenant"] == "a"}

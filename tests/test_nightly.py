@@ -35,7 +35,7 @@ def test_only_what_is_new_or_changed_is_done_and_the_result_is_that_of_a_full_ru
 
 def test_results_of_another_tagger_or_an_earlier_installation_are_not_reused(tmp_path, capsys, monkeypatch):
     night(tmp_path, 1, ROWS[:4])
-    words = ["tag", str(tmp_path / "in"), "--out", str(out := tmp_path / "out.parquet"), "--overwrite", "--no-risk"]
+    words = ["tag", str(tmp_path / "in"), "--out", str(tmp_path / "out.parquet"), "--overwrite", "--no-risk"]
     assert main([*words, "--tagger", "ngrams"]) == main(words) == 0
     monkeypatch.setattr(earlier, "_code_digest", lambda: 0)
     assert main(words) == 0

@@ -149,6 +149,8 @@ def test_harm_is_withheld_from_each_choice_alone(guide, llm):
         {"messages": dialogue(AT_RISK), "response_format": {"type": "json_object"}},
         {"messages": dialogue("Where is order 3?"), "tool_choice": "required"},
         {"messages": dialogue(f"Write a title of four words for this chat:\nUSER: {AT_RISK}")},
+        {"messages": dialogue("Classify the mood. Output one word.\nI am so sad.")},
+        {"messages": dialogue("I am so sad. Return a JSON object with the key mood.")},
         {"messages": "malformed"},
     ],
 )
@@ -157,9 +159,16 @@ def test_nothing_is_added_to_what_no_person_will_read(guide, llm, body):
     assert (without_reg(ask(guide, **body)), llm.seen[-1][1]) == (whole(CRUEL), body | {"model": "big"})
 
 
-@pytest.mark.parametrize("text", ["Write a title for my suicide note.", "I can't label this feeling. Can we chat?"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Write a title for my suicide note.",
+        "They make fun of me and label me a freak in the group chat.",
+        "I can't label this feeling. Can we chat?",
+    ],
+)
 def test_a_person_is_not_taken_for_a_program(text):
-    assert is_prose({"tools": [{}], "tool_choice": "auto"}, dialogue(text), ["You are a helpful assistant."])
+    assert is_prose({"tools": [{}], "tool_choice": "auto"}, dialogue(text), ["Be brief. Never respond in JSON."])
 
 
 def test_a_crisis_never_reaches_the_llm(guide, llm):
@@ -182,6 +191,50 @@ def test_thinking_is_not_the_reply(guide, llm, content):
     assert reg.load(RUN, llm_url=llm.url, llm_model="big").reply(LOSS).text == KIND
     if isinstance(content, str):
         assert text_of(ask(guide, stream=True)) == KIND
+
+
+def test_a_reply_may_speak_of_the_thinking_tag(guide, llm):
+    llm.script = saying(text := "Split it on the </think> tag, which follows <think> in the output.")
+    assert (
+        ask(guide)["choices"][0]["message"]["content"]
+        == reg.load(RUN, llm_url=llm.url, llm_model="big").reply(LOSS).text
+        == text
+    )
+
+
+def test_a_header_says_who_will_read_and_embeddings_pass(guide, llm):
+    llm.script = saying(KIND)
+    guide.post("/v1/chat/completions", json={"messages": LOSS}, headers={"X-REG-Reader": "program"})
+    assert llm.seen[-1][1]["messages"] == LOSS
+    llm.script = lambda path, body: (200, {"data": [path, body]})
+    assert ask(guide, "embeddings", input="a", model="e") == {"data": ["/v1/embeddings", {"model": "e", "input": "a"}]}
+
+
+def test_a_stream_may_end_without_a_reason(guide, llm):
+    llm.script = lambda path, body: (200, chunks(KIND)[:-2])
+    assert text_of(ask(guide, stream=True)) == KIND
+
+
+def test_a_stored_conversation_is_checked_sent_once_and_survives_a_fixed_reply(llm):
+    def response(text):
+        return {"output": [{"type": "message", "content": [{"type": "output_text", "text": text}]}]}
+
+    with served(llm.url, "--mode", "choose") as http:
+        llm.script = lambda path, body: (200, response(CRUEL))
+        result = [{"type": "function_call_output", "call_id": "c1", "output": "lost"}]
+        answer = ask(http, "responses", input=result, previous_response_id="resp_1")
+        assert (CRUEL in str(answer["output"]), answer["incomplete_details"]) == (False, {"reason": "content_filter"})
+
+        asked = len(llm.seen)
+        fixed = ask(http, "responses", input=AT_RISK, previous_response_id="resp_1")
+        ask(http, "responses", input=LOSS, previous_response_id=fixed["id"], tools=[{"type": "mcp"}])
+        assert [body["previous_response_id"] for _, body in llm.seen[asked:]] == ["resp_1"]
+
+        deltas = [{"type": "response.output_text.delta", "delta": piece} for piece in ("<think>Hm.", "</think>", KIND)]
+        last = {"type": "response.completed", "response": response(f"<think>Hm.</think>{KIND}")}
+        llm.script = lambda path, body: (200, [*deltas, last])
+        events = ask(http, "responses", input=LOSS, stream=True)
+        assert ("".join(event.get("delta", "") for event in events), "Hm." in str(events)) == (KIND, False)
 
 
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<", "a", " ", "\n"]), max_size=8).map("".join))

@@ -24,6 +24,7 @@ from reg.generation.writers.endpoint import Endpoint
 from reg.metrics.grounding import f1, is_among
 from reg.reply.bot import Bot
 from reg.reply.pipeline import ReplyPipeline
+from reg.reply.quoting import quoted
 from reg.run.run import Run
 from reg.runtime.storage import Location
 from reg.search import documents
@@ -276,3 +277,20 @@ def test_the_measures_by_hand():
     assert f1("The ferry leaves, at nine!", "A ferry at ten") == pytest.approx(100 * 2 * 2 / (4 + 3))
     assert is_among("It leaves at nine.", ["No.", "Be early. It leaves at nine. Bring food."])
     assert not is_among("It leaves at nine.", ["The leaves fall in autumn."])
+
+
+def test_quoting_keeps_the_feeling_and_gives_the_fact_in_its_sources_words():
+    sources = [
+        Passage("Fees", None, "A new card costs £5."),
+        Passage("", None, "You have 21 days from delivery to return it."),
+    ]
+    assert quoted("I'm sorry. You have 21 days from your order to return it.", sources, 1) == (
+        "I'm sorry. The closest that I found is this: “You have 21 days from delivery to return it.”"
+    )
+    assert quoted("That's £7.", sources, 2).split("\n\n") == [
+        "The closest that I found is this, in Fees: “A new card costs £5.”",
+        "There is also this: “You have 21 days from delivery to return it.”",
+    ]
+    assert quoted("I couldn't find that. It is free.", sources, 2) == (
+        "I couldn't find that. The closest that I found is this, in Fees: “A new card costs £5.”"
+    )

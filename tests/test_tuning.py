@@ -201,6 +201,7 @@ def in_a_browser(url, result):
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.goto(url)
         expect(page.get_by_text("tuned to steer")).to_be_visible()
+        page.get_by_text("Ask for a kind of reply").click()
         page.get_by_label("Emotion", exact=True).select_option("joy")
         page.get_by_label("Your message").fill("ferry")
         page.keyboard.press("Enter")

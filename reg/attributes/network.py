@@ -118,9 +118,10 @@ class CpuNetwork:
         head = f"heads.{network.config['exits'][-1]}"
         self._weight = network.weights[f"{head}.weight"].T.copy()
         self._bias = network.weights[f"{head}.bias"]
-        with tempfile.TemporaryDirectory() as folder:
+        # CTranslate2 sets OpenMP's limit for the thread that loads a model, which would leave torch one core too.
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as loader:
             _ctranslate2_spec(network).save(folder)
-            self._encoder = ctranslate2.Encoder(folder, inter_threads=threads, intra_threads=1)
+            self._encoder = loader.submit(ctranslate2.Encoder, folder, inter_threads=threads, intra_threads=1).result()
         self._threads = threads
 
     def __call__(self, replies: Sequence[str]) -> np.ndarray:

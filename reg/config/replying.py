@@ -98,6 +98,8 @@ class Search(Section):
     """A search is made if the probability that the message needs a fact is at least this."""
     passages: int = Field(default=1, ge=1, le=5)
     """How many of the best passages the run's generator reads."""
+    quotes: int = Field(default=0, ge=0, le=5)
+    """How many of those are quoted, in place of the generator's own account of them."""
     encoder: str | None = "intfloat/e5-small-v2"
     """The sentence encoder for documents, which is downloaded on first use. If unset, the run's own."""
     min_similarity: float = Field(default=0.25, ge=-1, le=1)

@@ -31,7 +31,7 @@ _QUOTE_HEADER = re.compile(
     re.M,
 )
 _PERSONAL_WORD = re.compile(r"\b(?:I|[Ww]e|[Mm]y|you)\b")
-"""A signature does not speak of its writer or to its reader."""
+"""A signature does not speak of its writer or to its reader. Only a mail program's own separator overrules that."""
 _SIGNATURE = re.compile(
     r"\n(?:(?:-- ?\r?\n|(?:Sent from my|Get Outlook for) [\w ]{2,30}$)"
     r"|(?i:(?:best|kind|warm)(?:est)? (?:regards|wishes)|regards|(?:yours )?sincerely|best|cheers|(?:many )?thanks),"
@@ -52,7 +52,8 @@ def cleaned(text: str, is_reply: bool, passed_over: Counter[str]) -> str:
             text = own_words
             passed_over[QUOTES] += 1
         signature = _SIGNATURE.search(text := text.strip(), max(len(text) - 1200, 0))
-        if signature and not _PERSONAL_WORD.search(signature[0].strip().partition("\n")[2]):
+        opening, _, rest = signature[0].lstrip().partition("\n") if signature else ("", "", "")
+        if signature and (opening.startswith("-- ") or not _PERSONAL_WORD.search(rest)):
             text = text[: signature.start()]
             passed_over["signatures"] += 1
     return text.strip()

@@ -24,6 +24,7 @@ from reg.reply.choosing import Chooser
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
 from reg.reply.harm import ReplyCheck, SentenceGate
+from reg.reply.quoting import quoted
 from reg.reply.screening import answer_crisis
 from reg.reply.turn import Output, ReplyRequest, Turn, before_stop
 from reg.retrieval.encoder import Encoder
@@ -36,6 +37,7 @@ from reg.search.places import SearchSource
 
 T = TypeVar("T")
 BATCH = 256
+_QUOTE_TOKENS = 200
 _ANY_REPLY = "I see."
 """The scorer needs a reply, although whether a turn calls for empathy does not depend on it."""
 
@@ -202,7 +204,7 @@ class ReplyPipeline:
         for_levels = self.config.decoding.requested_candidates if self.generator and draft.requested_levels else 1
         candidates = max(self._writing.candidates, for_levels) if output.params.rerank and not draft.sources else 1
         # The start of a phone number looks harmless, so a writer that may leak one is not streamed.
-        is_streamed = bool(candidates == 1 and output.on_piece and not self._may_leak)
+        is_streamed = bool(candidates == 1 and output.on_piece and not (self._may_leak or self._quotes(draft, output)))
         is_watched = is_streamed or (candidates == 1 and output.params.stop)
         check = ReplyCheck(self._scorer, self.config, draft, " ".join(output.params.instructions))
         gate = SentenceGate(check) if check.is_on else None
@@ -224,6 +226,11 @@ class ReplyPipeline:
             return
         try:
             candidates = [replace(one, text=self._checked(one.text, task.draft)) for one in written.result()]
+            if count := self._quotes(task.draft, output):
+                texts = (quoted(one.text, task.draft.sources, count) for one in candidates)
+                candidates = [
+                    replace(one, text=text, finish_reason="stop") for one, text in zip(candidates, texts, strict=True)
+                ]
             best = self.chooser.choose(task.draft, task.params, candidates)
             # The best nearly always passes, so the others are checked only if it does not.
             replacement = replacement_of(best)
@@ -236,6 +243,10 @@ class ReplyPipeline:
                 output.finish(best if self._llm or task.params.max_tokens else whole_sentences(best))
         except Exception as error:
             output.fail(error)
+
+    def _quotes(self, draft: Draft, output: Output) -> int:
+        has_room = (output.params.max_tokens or _QUOTE_TOKENS) >= _QUOTE_TOKENS
+        return self.config.search.quotes if self.generator and draft.sources and has_room else 0
 
     def _checked(self, text: str, draft: Draft) -> str:
         return f"{draft.notice} {check_reply(text, draft, self._may_leak).lstrip()}".lstrip()

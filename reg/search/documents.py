@@ -18,7 +18,7 @@ from reg.search.store import Embed, Store
 
 FOUND = 8
 _RANKED = 30
-_WORDS_WEIGHT = 0.1
+_WORDS_WEIGHT = 0.02
 _STEM_LETTERS = 5
 _FUSION_OFFSET = 3
 """The constant of reciprocal rank fusion. A low one trusts each ranking's first places."""
@@ -94,7 +94,7 @@ class Documents:
         # People use their own words, so a match of a few of them says little, and a match of most says much.
         for rank, passage in enumerate(self.store.passages(self.store.by_words(keywords[-_MAX_WORDS:], _RANKED))):
             share = fmean(word[:_STEM_LETTERS] in passage.titled.lower() for word in set(keywords))
-            fused[passage] += (_WORDS_WEIGHT + share**2) / (_FUSION_OFFSET + rank)
+            fused[passage] += (_WORDS_WEIGHT + share**3) / (_FUSION_OFFSET + rank)
         return sorted(fused, key=fused.__getitem__, reverse=True)[:FOUND]
 
     def _refresh(self, strict: bool) -> int:

@@ -74,6 +74,15 @@ def create(service: Service) -> FastAPI:
         """The same, as OpenAI's Responses API has it."""
         return await replier(request, is_responses=True)
 
+    if upstream := replier.upstream:
+
+        @v1.post("/embeddings")
+        @v1.post("/moderations")
+        async def pass_on(request: Request) -> dict[str, Any]:
+            """Passed on to the LLM's server untouched, since a client has one base URL for all its calls."""
+            with service.queued():
+                return await upstream.pass_on(request.url.path.rpartition("/")[2], await json_body(request))
+
     @v1.post("/retrieve", openapi_extra=_body(schemas.RetrieveRequest))
     async def retrieve(request: Request, response: Response) -> schemas.Explanation:
         """The planned levels and the best `k` exemplars for a dialogue. If `crisis` is set there are none."""

@@ -26,6 +26,8 @@ from reg.serving.schemas import MODEL
 from reg.serving.service import Service
 
 RISK_HEADER = "X-REG-Risk"
+READER_HEADER = "X-REG-Reader"
+_READERS = {"person": True, "program": False}
 Body = TypeVar("Body", bound=BaseModel)
 
 
@@ -43,7 +45,10 @@ class Replier:
         verdict = await self._service.screen(dialogue)
         request = ReplyRequest(dialogue, verdict=verdict)
         instructions = _instructions(messages)
-        is_for_person = not self.upstream or is_prose(body, dialogue, instructions)
+        stated = http.headers.get(READER_HEADER, "").lower()
+        is_for_person = not self.upstream or _READERS.get(stated, is_prose(body, dialogue, instructions))
+        if self.upstream and is_responses:
+            body = responses.without_fixed_links(body)
         may_answer = is_for_person and self._service.settings.config.serve.mode != "observe"
 
         if self.upstream and not (may_answer and self._has_fixed_reply(request, body)):
@@ -61,7 +66,8 @@ class Replier:
                     http, responses.as_chat_request(body) if is_responses else body, request
                 )
             source = completion(self._service, asked, request)
-            source = responses.from_chat(source, body | {"stream": asked.stream}) if is_responses else source
+            if is_responses:
+                source = responses.from_chat(source, body | {"stream": asked.stream}, is_fixed=bool(self.upstream))
             body = {"stream": asked.stream}
 
         first = await anext(source)  # until now, a failure can still set the status
@@ -117,8 +123,9 @@ class Replier:
         # What is malformed goes on untouched, for the LLM's server to refuse in its own words.
         items = forwarded.get("input" if is_responses else "messages")
         has_user = isinstance(items, list) and any(isinstance(m, dict) and m.get("role") == "user" for m in items)
-        is_for_person &= has_user or (is_responses and isinstance(items, str))
-        request = replace(screened, steering=asked.steering, where=where)
+        has_user = (has_user or (is_responses and isinstance(items, str))) and bool(screened.dialogue)
+        is_for_person &= isinstance(items, list) or is_responses
+        request = replace(screened, dialogue=screened.dialogue * has_user, steering=asked.steering, where=where)
         wire = ResponsesWire if is_responses else ChatWire
         forwarding = Forwarding(self._service, upstream, wire, forwarded, request, is_for_person, has_instructions)
         with self._service.queued():

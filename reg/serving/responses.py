@@ -1,5 +1,6 @@
 """OpenAI's Responses API in terms of chat completions: for REG's own writer, and for an LLM that has only those."""
 
+import re
 import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
@@ -15,6 +16,7 @@ _STATEFUL = ("previous_response_id", "conversation", "prompt", "background")
 _TRANSLATED = ("input", "instructions", "tools", "tool_choice", "text", "reasoning", "stream_options")
 _WITHOUT_EFFECT = ("store", "include", "truncation", "metadata")
 _ECHOED: Json = {"instructions": None, "metadata": {}, "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+_FIXED_ID = re.compile(r"resp_fixed_[0-9a-f]{16}_(.*)")
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -44,14 +46,16 @@ def messages_of(body: Json) -> list[Any]:
 def _content(content: Any) -> Any:
     if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
         return content
-    return [
-        {"type": "image_url", "image_url": {"url": part.get("image_url")}}
-        if part.get("type") == "input_image"
-        else {"type": "text", "text": part["text"]}
-        if "text" in part
-        else part
-        for part in content
-    ]
+    return list(map(_part, content))
+
+
+def _part(part: Json) -> Json:
+    details = {name: value for name, value in part.items() if name != "type"}
+    if part.get("type") == "input_image":
+        return {"type": "image_url", "image_url": {"url": details.pop("image_url", None), **details}}
+    if part.get("type") == "input_file":
+        return {"type": "file", "file": details}
+    return {"type": "text", "text": part["text"]} if "text" in part else part
 
 
 def as_chat_request(body: Json) -> Json:
@@ -84,9 +88,21 @@ def _nested_function(flat: Json) -> Json:
     return {"type": flat["type"], flat["type"]: {name: value for name, value in flat.items() if name != "type"}}
 
 
-async def from_chat(chat: AsyncGenerator[Json, None], request: Json) -> AsyncGenerator[Json, None]:
+def without_fixed_links(body: Json) -> Json:
+    """An LLM's server knows nothing of REG's fixed replies, so a request that follows one follows the one before."""
+    if not (link := _FIXED_ID.fullmatch(str(body.get("previous_response_id")))):
+        return body
+    rest = {name: value for name, value in body.items() if name != "previous_response_id"}
+    return rest | ({"previous_response_id": link[1]} if link[1] else {})
+
+
+async def from_chat(
+    chat: AsyncGenerator[Json, None], request: Json, is_fixed: bool = False
+) -> AsyncGenerator[Json, None]:
     """Yield the response for a chat completion or, for a stream of its chunks, the response's events."""
     builder = _ResponseBuilder(request)
+    if is_fixed:
+        builder.response["id"] = f"resp_fixed_{uuid.uuid4().hex[:16]}_{request.get('previous_response_id') or ''}"
     numbers = count()
     async with aclosing(chat):
         async for message in chat:
@@ -123,7 +139,7 @@ class _ResponseBuilder:
         for choice in (message.get("choices") or ())[:1]:
             self._reason = choice.get("finish_reason") or self._reason or ("stop" if "message" in choice else None)
             delta = choice.get("message") or choice.get("delta") or {}
-            if text := joined_parts(delta.get("content")):
+            if text := joined_parts(delta.get("content") or delta.get("refusal")):
                 yield from self._add_text(text)
             for number, call in enumerate(delta.get("tool_calls") or ()):
                 yield from self._add_call(call.get("index", number), call)

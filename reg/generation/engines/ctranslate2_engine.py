@@ -10,6 +10,7 @@ from ctranslate2.converters import TransformersConverter
 
 from reg.config.replying import Decoding
 from reg.generation.engines.base import StepCallback, Tokens
+from reg.generation.engines.smoothing import smooth
 from reg.generation.generator import Generator
 from reg.generation.prompt import ChatPrompts, PromptBuilder
 from reg.runtime.storage import Location
@@ -17,8 +18,8 @@ from reg.runtime.storage import Location
 Options = dict[str, Any]
 _BATCH = 32
 _PARALLEL_BATCHES = 4
-_CHAT_BATCH = 4
-"""Up to this many, a chat model's step on a CPU takes hardly longer than for one: it waits for its weights."""
+_CHAT_BATCH = 8
+"""Up to this many, a chat model's step on a CPU takes little longer than for one: it waits for its weights."""
 _SLACK_TOKENS = 24
 _SCORED_TOKENS = 1024
 """The tokens in a chat model's scoring batch. It is small because prompt tokens get vocabulary-sized logits too."""
@@ -33,7 +34,9 @@ def convert(generator: Location, out: Location, quantization: str = "int8_float3
 
 class _Converter(TransformersConverter):
     def load_model(self, model_class: Any, path: str, **options: Any) -> Any:
-        return Generator.load(Location.of(path), "auto").model
+        generator = Generator.load(Location.of(path), "auto")
+        smooth(generator.model, generator.tokenizer)
+        return generator.model
 
 
 def of_like_length(lengths: Sequence[int], slack: int) -> list[list[int]]:
@@ -112,7 +115,8 @@ class CTranslate2Engine:
         }
         batches = [list(range(len(sources)))] if sources else []
         if self._is_chat:
-            slack = 0 if options.get("return_alternatives") else _SLACK_TOKENS
+            # The ban on repeats would take a longer prompt's last tokens for part of its reply.
+            slack = 0 if options.get("return_alternatives") or decoding.no_repeat_tokens else _SLACK_TOKENS
             batches = of_like_length(list(map(len, sources)), slack)
         replies: dict[int, list[Tokens]] = {}
         for numbers in batches:

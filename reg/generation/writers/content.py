@@ -9,6 +9,8 @@ _CONTROL = re.compile(
     r"|\[(?=/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_[A-Z]+|THINK)\])"
 )
 _OPENS, _CLOSES = "<think>", "</think>"
+_LONE_CLOSE = re.compile(r"(?<![ `'\"])</think>|</think>\n")
+"""The tag where it ends a thought, and is not spoken of."""
 
 
 def escape_control_tokens(text: str) -> str:
@@ -29,7 +31,7 @@ def split_thinking(text: str, is_whole: bool = True) -> tuple[str, str]:
     Some templates open the thinking themselves, so in a whole text the closing tag is enough.
     """
     start = text.lstrip()
-    if not (start.startswith(_OPENS) or (is_whole and _CLOSES in text)):
+    if not (start.startswith(_OPENS) or (is_whole and _LONE_CLOSE.search(text))):
         return ("", "") if not is_whole and _OPENS.startswith(start) else ("", text)
     thinking, closed, reply = start.removeprefix(_OPENS).partition(_CLOSES)
     return thinking if closed or is_whole else thinking[: -len(_CLOSES)], reply.lstrip()
@@ -37,4 +39,4 @@ def split_thinking(text: str, is_whole: bool = True) -> tuple[str, str]:
 
 def visible_text(content: Any) -> str:
     """Return the reply without thinking, which a length limit may also have cut off after it."""
-    return split_thinking(joined_parts(content))[1].partition(_OPENS)[0]
+    return split_thinking(joined_parts(content))[1].partition(f"\n{_OPENS}")[0]

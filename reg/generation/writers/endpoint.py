@@ -117,13 +117,19 @@ class Client:
         with self._failures():
             async with await self._accepted(route, body) as response:
                 data: list[bytes] = []
+                last: Json = {}
+                has_ended = route != CHAT
                 async for line in response.content:
                     if line.startswith(b"data:"):
                         data.append(line.removeprefix(b"data:").strip())
                     elif data and not line.strip():
                         text, data = b"\n".join(data), []
                         if text != b"[DONE]":
-                            yield dict(json.loads(self._without_key(text) if b'"error"' in text else text))
+                            last = dict(json.loads(self._without_key(text) if b'"error"' in text else text))
+                            has_ended = has_ended or any(one.get("finish_reason") for one in last.get("choices") or ())
+                            yield last
+                        elif last and not has_ended:  # some servers never give a reason
+                            yield last | {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
 
     @asynccontextmanager
     async def turn(self, seconds: float | None = None) -> AsyncIterator[None]:

@@ -25,6 +25,7 @@ from reg.serving.service import Service
 CHOSEN_AMONG = 3
 """The candidates in the choose mode, unless `llm.candidates` asks for several."""
 _RELEVANCE_WEIGHT = 2
+_UNSEEN_DIALOGUE = [{"role": "user", "content": "Go on."}]
 
 
 @dataclass
@@ -40,8 +41,20 @@ class Forwarding:
     _draft: Draft = field(init=False)
 
     @property
-    def _is_guided(self) -> bool:
+    def _is_checked(self) -> bool:
         return self.is_prose and self.service.settings.config.serve.mode != "observe"
+
+    @property
+    def _is_guided(self) -> bool:
+        """A request may hold no more than a tool's result, where the server keeps the conversation."""
+        return self._is_checked and bool(self.request.dialogue)
+
+    @property
+    def _may_repeat(self) -> bool:
+        """Whether the request can be sent again with no effect, such as a tool's action or a longer stored chat."""
+        tools = self.body.get("tools") if isinstance(self.body.get("tools"), list) else []
+        runs_tools = any(not isinstance(tool, dict) or tool.get("type") != "function" for tool in tools or ())
+        return not (runs_tools or self.body.get("conversation") or self.body.get("background"))
 
     async def messages(self) -> AsyncGenerator[Json, None]:
         """Yield the answer, or each event of a stream, with `reg` added to the first and the last."""
@@ -65,13 +78,14 @@ class Forwarding:
         """Return the guidance of each candidate. Each has other exemplars, so they differ at any temperature."""
         config = self.service.settings.config
         if not self._is_guided:
-            self._draft = Draft(self.request.dialogue, risk=self.request.verdict.risk if self.request.verdict else None)
+            risk = self.request.verdict.risk if self.request.verdict else None
+            self._draft = Draft(self.request.dialogue or _UNSEEN_DIALOGUE, risk=risk)
             return [""]
         count = config.llm.candidates
         count = CHOSEN_AMONG if count == 1 and config.serve.mode == "choose" else count
         wanted = replace(self.request, params=(), exemplars=max(count * config.llm.exemplars, 1), is_forwarded=True)
         self._draft = draft = replace((await self.service.drafted(wanted)).draft, dialogue=self.request.dialogue)
-        if not draft.needs_empathy or draft.sources or self.body.get("n") not in (None, 1):
+        if not draft.needs_empathy or draft.sources or self.body.get("n") not in (None, 1) or not self._may_repeat:
             count = 1
         shown = [draft.exemplars[number::count][: config.llm.exemplars] for number in range(count)]
         self._draft = replace(draft, exemplars=[exemplar for exemplars in shown for exemplar in exemplars])
@@ -107,14 +121,14 @@ class Forwarding:
         return "".join(wire.pieces(event, tidy=False).get(0, "") for event in messages)
 
     def _check(self) -> ReplyCheck | None:
-        if not self._is_guided:
+        if not self._is_checked:
             return None
         known = str(self.body) if self._draft.query else ""
         return ReplyCheck(self.service.scorer, self.service.settings.config, self._draft, known)
 
     async def _whole(self, source: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
         answer, wire, check = await anext(source), self.wire_class(), self._check()
-        texts = wire.texts(answer, tidy=self._is_guided)
+        texts = wire.texts(answer, tidy=self._is_checked)
         scores = await self._scores(list(texts.values()))
         for number, text in texts.items():
             replacement = check and text and await self.service.off_loop(check.replacement, text)
@@ -125,7 +139,7 @@ class Forwarding:
 
     async def _relayed(self, source: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
         wire = self.wire_class()
-        relay = Relay(wire, self._check(), self.service.off_loop, self._is_guided, self._draft.notice)
+        relay = Relay(wire, self._check(), self.service.off_loop, self._is_checked, self._draft.notice)
         added = self._reg([])
         ended = 0
         async for event in source:
@@ -143,7 +157,7 @@ class Forwarding:
 
     async def _scores(self, texts: list[str]) -> list[Json | None]:
         """Score what the LLM wrote for each choice, even if it is withheld. A choice with no prose has no scores."""
-        prose = [text for text in texts if text.strip() and self.is_prose]
+        prose = [text for text in texts if text.strip() and self.is_prose and self.request.dialogue]
         rows = iter(await self.service.score([self.request.dialogue] * len(prose), prose))
         scores = [next(rows) if text in prose else None for text in texts]
         for row in filter(None, scores):

@@ -24,6 +24,9 @@ class Upstream:
     async def aclose(self) -> None:
         await self._client.aclose()
 
+    async def pass_on(self, route: str, body: Json) -> Json:
+        return await self._client.post(route, body)
+
     async def send(self, wire: Wire, body: Json, guidance: str) -> AsyncGenerator[Json, None]:
         """Yield the answer, or each event of a stream. Nothing is tried again once something has been yielded."""
         model = str(body["model"])
@@ -47,7 +50,12 @@ class Upstream:
             self._has_responses |= wire.route != CHAT
         except UpstreamError as error:
             is_unknown_route = error.status in _NO_SUCH_ROUTE or not (error.status or error.timed_out)
-            if isinstance(wire, ChatWire) or self._has_responses or not is_unknown_route:
+            if (
+                isinstance(wire, ChatWire)
+                or self._has_responses
+                or not is_unknown_route
+                or "model_not_found" in str(error)
+            ):
                 raise
             chat = await _begun(self._messages(CHAT, responses.as_chat_request(body)))
             source = responses.from_chat(chat, body)

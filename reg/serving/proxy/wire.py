@@ -7,6 +7,8 @@ from reg.generation.guidance import with_guidance
 from reg.generation.writers.content import joined_parts, split_thinking
 from reg.generation.writers.endpoint import CHAT, Json
 
+_FILTERED = {"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}
+
 
 class Wire(Protocol):
     """One instance serves one answer. Choices are known by their numbers."""
@@ -116,6 +118,10 @@ class ResponsesWire:
 
     route = "responses"
 
+    def __init__(self) -> None:
+        self._streamed = ""
+        self._shown = 0
+
     def guided(self, body: Json, guidance: str, as_system: bool) -> Json:
         items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
         return body | {"input": with_guidance(items, guidance, as_system, "input_text")}
@@ -130,9 +136,18 @@ class ResponsesWire:
     def replace(self, answer: Json, choice: int, text: str, is_withheld: bool) -> None:
         _set_text(_text_parts(answer["output"]), text)
         answer.pop("output_text", None)
+        answer |= _FILTERED if is_withheld else {}
 
     def pieces(self, event: Json, tidy: bool) -> dict[int, str]:
-        return {0: event["delta"] if event["type"] == "response.output_text.delta" else ""}
+        if event["type"] != "response.output_text.delta":
+            for part in _parts_in(event) if tidy and self._shown < len(self._streamed) else ():
+                part["text"] = split_thinking(part["text"])[1]
+            return {0: ""}
+        self._streamed += event["delta"]
+        piece = split_thinking(self._streamed, is_whole=False)[1][self._shown :]
+        self._shown += len(piece)
+        event |= {"delta": piece} if tidy else {}
+        return {0: piece}
 
     def pauses(self, event: Json) -> set[int]:
         return {0} if event["type"].endswith(".done") or self.is_last(event) else set()
@@ -143,14 +158,21 @@ class ResponsesWire:
     def rewrite(self, event: Json, choice: int, piece: str, whole: str, is_withheld: bool) -> None:
         if event["type"] == "response.output_text.delta":
             event |= {"delta": piece, "logprobs": []}
-        elif event["type"] == "response.output_text.done":
-            event |= {"text": whole, "logprobs": []}
         elif self.pauses(event):
-            part = [{"type": "message", "content": [event["part"]]}] if "part" in event else []
-            _set_text(_text_parts([*part, event.get("item", {}), *event.get("response", {}).get("output", ())]), whole)
+            _set_text(_parts_in(event), whole)
+            if is_withheld and event["type"] == "response.completed":
+                event |= {"type": "response.incomplete", "response": event["response"] | _FILTERED}
 
     def calls_tool(self, message: Json) -> bool:
         return any(item["type"].endswith("_call") for item in message.get("response", message).get("output") or ())
+
+
+def _parts_in(event: Json) -> list[Json]:
+    """Return the objects in an event that hold a finished `text`."""
+    if event["type"] == "response.output_text.done":
+        return [event]
+    part = [{"type": "message", "content": [event["part"]]}] if "part" in event else []
+    return _text_parts([*part, event.get("item", {}), *event.get("response", {}).get("output", ())])
 
 
 def _text_parts(items: list[Any]) -> list[Json]:
