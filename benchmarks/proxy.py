@@ -95,12 +95,12 @@ async def speed(args: argparse.Namespace) -> None:
 
 
 async def replies(args: argparse.Namespace) -> None:
-    """Every system has the same system prompt and sampling, so only REG differs."""
-    turns = turns_of(args.data, args.split, args.turns)
+    """The plain system has a one-line instruction. The others have none but REG's guidance."""
+    turns = turns_of(args.data, args.split, args.turns)[:: args.every]
     args.folder.mkdir(parents=True, exist_ok=True)
 
     async def answer_all(name: str, url: str) -> None:
-        limit = asyncio.Semaphore(1 if name == "choose" else 3)
+        limit = asyncio.Semaphore(args.clients)
 
         async def answer(turn: dict) -> str:
             messages = [{"role": "system", "content": PLAIN_INSTRUCTION}] * (name == "plain") + turn["context"]
@@ -108,7 +108,7 @@ async def replies(args: argparse.Namespace) -> None:
                 text, _ = await post(session, url, messages=messages, temperature=0, max_tokens=160)
             return json.loads(text)["choices"][0]["message"]["content"]
 
-        async with aiohttp.ClientSession() as session:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
             write(args.folder / f"{name}.jsonl", turns, await asyncio.gather(*map(answer, turns)))
         print(describe(args.folder / f"{name}.jsonl"), flush=True)
 
@@ -131,6 +131,8 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/proxy"))
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="use only every Nth turn")
+    parser.add_argument("--clients", type=int, default=3, help="requests at a time")
     args = parser.parse_args()
     asyncio.run(replies(args) if args.llm_url else speed(args))
 

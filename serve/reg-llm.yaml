@@ -1,4 +1,4 @@
-# The same, with replies written by your own LLM. Its key is REG_LLM_API_KEY in the environment of each node.
+# The same, in front of your own LLM. Its key is REG_LLM_API_KEY in the environment of each node.
 http_options:
   host: 127.0.0.1
   port: 8000

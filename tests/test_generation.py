@@ -12,6 +12,8 @@ from reg.attributes.levels import to_names
 from reg.config.replying import Decoding
 from reg.config.training import Prompt
 from reg.generation.engines.ctranslate2_engine import CTranslate2Engine, convert
+from reg.generation.engines.devices import working_device
+from reg.generation.engines.smoothing import smooth
 from reg.generation.engines.torch_engine import TorchEngine
 from reg.generation.generator import Generator, load_prompts
 from reg.generation.tasks import Completion, SamplingParams
@@ -194,3 +196,21 @@ def test_the_models_thread_keeps_no_hold_on_a_watcher(folder, prompts):
         engine.generate([[5, 1]], Decoding(min_tokens=1, max_tokens=2), watch)
         del watch
         assert watcher() is None
+
+
+def test_smoothing_evens_out_the_activations_and_changes_no_output(tiny):
+    generator = Generator.pretrained("g1.model", str(tiny / "llama"), 0)
+    layer, tokens, seen = generator.model.model.layers[0], torch.tensor([[5, 6, 7, 8]]), []
+    layer.post_attention_layernorm.weight.data[0] = 500
+    layer.mlp.up_proj.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].abs().amax((0, 1))))
+    before = generator.model(tokens).logits
+    smooth(generator.model, generator.tokenizer)
+    assert torch.allclose(generator.model(tokens).logits, before, atol=1e-5)
+    first, last = (peaks.max() / peaks.median() for peaks in (seen[0], seen[-1]))
+    assert last < first / 20
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_gpu_that_ctranslate2_cannot_use_leaves_the_work_to_the_cpu(capsys):
+    assert working_device("cuda") == "cpu"
+    assert "written on the CPU" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 from functools import cache
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import dialogue
@@ -108,3 +109,12 @@ def test_a_phrases_effect_is_the_mean_of_two_differences():
 def test_phrases_add_up_to_their_text(text):
     assert "".join(phrases_of(text)) == text
     assert len(phrases_of(text)) <= 12
+
+
+def test_loading_a_network_leaves_torch_its_threads():
+    torch.set_num_threads(2)
+    try:
+        reg.Scorer().score(["I lost my job."], ["Oh no."])
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)

@@ -10,6 +10,7 @@ from ctranslate2.converters import TransformersConverter
 
 from reg.config.replying import Decoding
 from reg.generation.engines.base import StepCallback, Tokens
+from reg.generation.engines.devices import working_device
 from reg.generation.engines.smoothing import smooth
 from reg.generation.generator import Generator
 from reg.generation.prompt import ChatPrompts, PromptBuilder
@@ -62,6 +63,7 @@ class CTranslate2Engine:
         self._tokenizer = prompts.tokenizer
         self._is_chat = isinstance(prompts, ChatPrompts)
         self._banned_tokens = prompts.banned_tokens
+        device = working_device(device)
         threads = torch.get_num_threads()
         # A chat model's batches run one after another, so it gains nothing from more workers.
         workers = min(threads, _PARALLEL_BATCHES) if in_bulk and device == "cpu" and not self._is_chat else 1

@@ -15,8 +15,8 @@ from reg import samples
 from reg.messages import SIDES
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
-STRENGTH = 0.75
-"""The share of the unevenness that moves from the activations into the weights."""
+_STRENGTH = 0.75
+"""The share of the unevenness that moves from the activations into the weights. At 0.5, SmolLM2 gains little."""
 
 
 @torch.no_grad()
@@ -37,7 +37,7 @@ def smooth(model: Any, tokenizer: Any) -> None:
     for number, (maker, readers) in enumerate(links):
         hooks[number].remove()
         weights = torch.stack([reader.weight.abs().amax(dim=0) for reader in readers]).amax(dim=0).float()
-        scales = peaks[number].clamp(min=1e-4) ** STRENGTH / weights.clamp(min=1e-4) ** (1 - STRENGTH)
+        scales = peaks[number].clamp(min=1e-4) ** _STRENGTH / weights.clamp(min=1e-4) ** (1 - _STRENGTH)
         # Powers of two rescale 16-bit weights exactly.
         scales = (2 ** (scales / scales.median()).log2().round()).to(maker.weight.dtype)
         for parameter in maker.parameters():
