@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
+# The two FAISS packages share files, so one must be gone before the other comes. Each install brings faiss-cpu back.
+KEEP_GPU_FAISS = @test ! -e .venv/gpu || { $(BIN)/python -m pip uninstall --quiet --yes faiss-cpu faiss-gpu && $(INSTALL) faiss-gpu; }
 
 .PHONY: demo test drill lint install install-gpu tagger scorer screen redactor affect ready benchmark
 
@@ -22,10 +24,10 @@ lint: .venv/installed-dev
 
 install: .venv/installed
 
-# The two FAISS packages share files, so one must be gone before the other comes.
 install-gpu: install
-	$(BIN)/python -m pip uninstall --quiet --yes faiss-cpu faiss-gpu
-	$(INSTALL) faiss-gpu
+	$(INSTALL) nvidia-cublas-cu12 faiss-gpu
+	@touch .venv/gpu
+	$(KEEP_GPU_FAISS)
 
 # Rebuild the bundled models. EPITOME=FOLDER, DIALOGUES=FOLDER and EMOBANK=FILE use local copies of the corpora.
 tagger: install
@@ -48,14 +50,16 @@ benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/training.py $(DATA)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "REG needs Python 3.11 or newer: run make with PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 15) else "REG needs Python 3.11 to 3.14: run make with PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv, which takes a few minutes the first time"
 	$(INSTALL) --editable .
+	$(KEEP_GPU_FAISS)
 	@touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	$(KEEP_GPU_FAISS)
 	@touch .venv/installed $@

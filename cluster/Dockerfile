@@ -14,6 +14,8 @@ RUN useradd --create-home --uid 1000 reg && echo '{}' > /home/reg/ray_bootstrap_
 WORKDIR /home/reg
 
 FROM base AS gpu
+# Torch sends some matrix products to Triton, which compiles a launcher in C.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 # The two FAISS packages share files. CTranslate2 looks for CUDA 12's cuBLAS on the library path.
 RUN pip uninstall --yes faiss-cpu && pip install faiss-gpu nvidia-cublas-cu12
 ENV LD_LIBRARY_PATH=/usr/local/lib/python3.11/site-packages/nvidia/cublas/lib:/usr/local/nvidia/lib64

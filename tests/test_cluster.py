@@ -187,6 +187,8 @@ def test_serving(nodes, tmp_path):
             wait_for(lambda url=f"http://{address}:{probe['port']}{probe['path']}": answers(url), 30)
     assert ask(nodes).json()["choices"][0]["message"]["content"] == reg.load(RUN).reply(JOB).text
     assert answers(f"http://{HEAD}:8000/v1/models", 401)
+    assert not nodes.processes(nodes.head, "ServeReplica:reg:shard")
+    assert any(nodes.processes(worker, "ServeReplica:reg:shard") for worker in nodes.workers.values())
 
 
 def test_a_change_to_another_run_and_back_fails_or_degrades_no_request(nodes, tmp_path):

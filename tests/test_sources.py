@@ -74,6 +74,10 @@ TELEGRAM = {
 EXPORTS = {
     "zendesk-comments": as_lines(row | {"ticket_id": 1} for row in COMMENTS),
     "zendesk-page": json.dumps({"comments": COMMENTS, "users": [{"id": 7}], "next_page": None}),
+    "zendesk-page-with-roles": json.dumps(
+        {"comments": [comment(4, "Hello"), *COMMENTS], "users": [{"id": 7, "role": "end-user"}], "next_page": None}
+    ),
+    "zendesk-page-on-each-line": as_lines([{"comments": COMMENTS, "count": 3}, {"comments": [], "count": 0}]),
     "zendesk-airbyte": airbyte(row | {"ticket_id": 1} for row in COMMENTS),
     "zendesk-outbound": as_lines([{"id": 1, "requester": {"id": 7}, "comments": [comment(4, "Hello"), *COMMENTS]}]),
     "zendesk-agent-first": as_lines(row | {"ticket_id": 1} for row in [comment(3, "Hello"), *COMMENTS]),

@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides.insert(0, args.run)  # as in `reg chat decoding.temperature=0.7`, which names no run
         args.run = None
 
+    if sys.platform == "win32":  # there, nothing would keep Ray from contacting cloud metadata addresses
+        parser.exit(2, "reg: REG runs on Linux and macOS. On Windows, run `wsl --install`, and install REG in WSL\n")
+
     # Quieten Hugging Face in this process and its workers. Imported as a library, REG leaves these settings alone.
     for name, value in {
         "TRANSFORMERS_VERBOSITY": "error",

@@ -194,7 +194,7 @@ class Serve(Section):
     min_replicas: PositiveInt = 1
     """How many generation replicas are always up."""
     max_replicas: PositiveInt | None = None
-    """The most generation replicas to run as load rises. If unset, as many as the cluster's cores can hold."""
+    """The most generation replicas to run as load rises. If unset, as many as the cluster holds, or may grow to."""
     threads: PositiveInt = 1
     """CPU threads for each generation replica."""
     gpus: float = Field(default=0.25, ge=0.01, le=0.8)

@@ -19,7 +19,7 @@ from reg.metrics import text
 from reg.reply.pipeline import BATCH, ReplyPipeline
 from reg.retrieval.encoder import Encoder
 from reg.run.run import Run
-from reg.runtime.pretrained import best_device
+from reg.runtime.gpus import best_device
 from reg.runtime.progress import in_slices, say
 
 

@@ -30,7 +30,7 @@ from reg.reply.turn import Output, ReplyRequest, Turn, before_stop
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import Finder, Index
 from reg.run.run import Run
-from reg.runtime.pretrained import best_device
+from reg.runtime.gpus import best_device
 from reg.runtime.workers import thread_limit
 from reg.safety.screen import Screen
 from reg.search.places import SearchSource

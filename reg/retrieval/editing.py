@@ -299,7 +299,7 @@ def _prepare_exemplars(run: Run, pairs: pa.Table, kept: list[str]) -> tuple[pa.T
     from reg.retrieval.encoder import Encoder
     from reg.retrieval.index import to_column
     from reg.retrieval.planner import Planner
-    from reg.runtime.pretrained import best_device
+    from reg.runtime.gpus import best_device
 
     tagger = LoadedTagger(TaggerModel.load(run.layout.tagger))
     planner = Planner.load(run.layout.planner)

@@ -15,9 +15,9 @@ from reg.runtime.workers import Node, WorkerPool, limit_threads, pool_on_one_mac
 
 class LocalExecutor(Executor):
     def free_nodes(self) -> list[Node]:
-        import torch
+        from reg.runtime.gpus import usable_gpus
 
-        return [Node(cpu_count(), torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+        return [Node(cpu_count(), usable_gpus())]
 
     def has_gpus(self, count: int) -> bool:
         return self.free_nodes()[0].gpus > 0

@@ -65,10 +65,6 @@ def licence_of(name: str) -> str:
     return str(card.get("license", "not stated on its card"))
 
 
-def best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
 def uses_bf16(device: torch.device, precision: Precision) -> bool:
     """Return whether to use bf16. It halves the time of matrix products in hardware, but is far slower if emulated."""
     if precision != "auto":

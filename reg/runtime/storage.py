@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from pyarrow import fs
 from reg.errors import InputError
 
 PathLike = str | os.PathLike[str]
+_MAX_STORE_COPY_BYTES = 5 * 10**9
+"""S3 refuses to copy a larger object in one request."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,15 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.filesystem, fs.LocalFileSystem)
+
+    @property
+    def is_in_object_store(self) -> bool:
+        return self.filesystem.type_name in ("s3", "gcs")
+
+    def make_folder(self) -> None:
+        """An object store needs no folders. Each would be a marker that is written anew, faster than R2 allows."""
+        if not self.is_in_object_store:
+            self.filesystem.create_dir(self.path)
 
     def exists(self) -> bool:
         return bool(self.filesystem.get_file_info(self.path).type != fs.FileType.NotFound)
@@ -100,17 +112,20 @@ class Location:
 
     def copy_to(self, target: Self, without: tuple[str, ...] = ()) -> None:
         """Copy this folder's contents into `target`, except files whose names end with a suffix in `without`."""
-        target.filesystem.create_dir(target.path)
+        target.make_folder()
         for child in self.children():
             if child.is_folder():
                 child.copy_to(target / child.name, without)
             elif not child.name.endswith(without):
-                fs.copy_files(
-                    child.path,
-                    (target / child.name).path,
-                    source_filesystem=self.filesystem,
-                    destination_filesystem=target.filesystem,
-                )
+                child.copy_file_to(target / child.name)
+
+    def copy_file_to(self, target: Self) -> None:
+        if self.is_in_object_store and (self.size() or 0) > _MAX_STORE_COPY_BYTES:
+            with self.open() as source, target.create() as stream:
+                shutil.copyfileobj(source, stream, 2**24)
+        else:
+            filesystems = {"source_filesystem": self.filesystem, "destination_filesystem": target.filesystem}
+            fs.copy_files(self.path, target.path, **filesystems)
 
     def open(self) -> pa.NativeFile:
         return self.filesystem.open_input_file(self.path)
@@ -118,7 +133,14 @@ class Location:
     @contextmanager
     def create(self) -> Iterator[pa.NativeFile]:
         """Yield a stream whose bytes replace this file only if the block ends without an error."""
-        self.filesystem.create_dir(self.parent.path)
+        if self.is_in_object_store:
+            # An upload appears only when it is complete, but pyarrow completes one that an error has cut short.
+            with tempfile.TemporaryDirectory() as scratch:
+                with (local := self.of(scratch) / "draft").create() as stream:
+                    yield stream
+                local.copy_file_to(self)
+            return
+        self.parent.make_folder()
         draft = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}"
         try:
             with self.filesystem.open_output_stream(draft.path, compression=None) as stream:
@@ -172,7 +194,7 @@ class Location:
     def uploaded(self) -> Iterator[Path]:
         """Yield a local folder whose contents are at this location once the block ends. The upload is not atomic."""
         if self.is_local:
-            self.filesystem.create_dir(self.path)
+            self.make_folder()
             yield Path(self.path)
             return
         with tempfile.TemporaryDirectory() as scratch:

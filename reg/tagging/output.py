@@ -118,8 +118,8 @@ class Output:
 
 
 def _copy(parts: Sequence[Location], schema: pa.Schema, folder: Location) -> None:
-    folder.filesystem.create_dir(folder.path)
+    folder.make_folder()
     if not parts:
         part(folder, 0).write_table(schema.empty_table())
     for number, file in enumerate(parts):
-        folder.filesystem.copy_file(file.path, part(folder, number).path)
+        file.copy_file_to(part(folder, number))

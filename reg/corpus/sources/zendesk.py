@@ -1,4 +1,4 @@
-"""Zendesk's ticket comments, and its full export, in which each ticket holds its comments.
+"""Zendesk's ticket comments, alone or in pages of its API, and its full export, in which each ticket holds them.
 
 A comment does not say whether its author is an agent.
 """
@@ -14,6 +14,7 @@ from reg.corpus.said import EVENTS, PRIVATE, Record, Said, others
 
 NAME = "Zendesk"
 _BODIES = ("body", "plain_body", "html_body")
+_PAGING = ("users", "next_page", "previous_page", "count", "meta", "links")
 _SPELLINGS = {folded(name): name for name in (*_BODIES, "author_id", "ticket_id", "created_at")}
 _OTHER_TABLES = set().union(*USUAL["speaker"][:2], *USUAL["conversation"][:-1]) - {"ticketid"}
 """A table with such a column for its roles or its ids was made from an export, and is read by its columns."""
@@ -21,10 +22,15 @@ _OTHER_TABLES = set().union(*USUAL["speaker"][:2], *USUAL["conversation"][:-1]) 
 
 def recognises(row: Fields) -> bool:
     if is_list(row.get("comments")):
-        return bool(row.keys() & {"requester", "requester_id"})
+        return bool(row.keys() & {"requester", "requester_id"}) or _is_page(row)
     names = set(map(folded, row))
     is_comment = names >= {"authorid", "public"} and not names.isdisjoint(map(folded, _BODIES))
     return is_comment and _OTHER_TABLES.isdisjoint(names)
+
+
+def _is_page(row: Fields) -> bool:
+    comments = row["comments"]
+    return isinstance(comments, list) and any(isinstance(first, dict) and recognises(first) for first in comments[:1])
 
 
 def records(row: Fields) -> Iterator[Record]:
@@ -33,9 +39,15 @@ def records(row: Fields) -> Iterator[Record]:
         yield Record("message", row.get("ticket_id"), [_comment(row, set())])
         return
     users = {row.get("requester_id") or (nested(row.get("requester")) or {}).get("id")}
-    users |= {person["id"] for person in nested(row.get("collaborator")) or () if person.get("role") == "end-user"}
-    messages = [_comment(comment, users - {None}) for comment in nested(row["comments"]) or ()]
-    yield Record("conversation", row.get("id"), messages, others(row, "id", "comments", "description"))
+    people = (*(nested(row.get("collaborator")) or ()), *(nested(row.get("users")) or ()))
+    users = (users | {person["id"] for person in people if person.get("role") == "end-user"}) - {None}
+    comments = nested(row["comments"]) or ()
+    if comments and "ticket_id" in comments[0] and "id" not in row:
+        yield from (Record("message", comment["ticket_id"], [_comment(comment, users)]) for comment in comments)
+    else:
+        fields = others(row, "id", "ticket_id", "comments", "description", *_PAGING)
+        messages = [_comment(comment, users) for comment in comments]
+        yield Record("conversation", row.get("id") or row.get("ticket_id"), messages, fields)
 
 
 def _comment(comment: Fields, users: set[object]) -> Said:

@@ -42,7 +42,9 @@ class RayExecutor(Executor):
             return False
         import torch
 
-        return bool(torch.backends.cuda.is_built() if self.is_cluster else torch.cuda.is_available())
+        from reg.runtime.gpus import usable_gpus
+
+        return bool(torch.backends.cuda.is_built() if self.is_cluster else usable_gpus())
 
     def allocate(self, workers: int, threads: int | None = None, gpu: bool = False) -> WorkerPool:
         if self.is_cluster:

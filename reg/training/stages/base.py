@@ -13,9 +13,9 @@ from reg.errors import InputError, JobError
 from reg.retrieval.index import Shard
 from reg.run.layout import Layout
 from reg.runtime.executor import Actors, Executor
+from reg.runtime.gpus import best_device
 from reg.runtime.lease import Lease
 from reg.runtime.parts import part
-from reg.runtime.pretrained import best_device
 from reg.runtime.progress import say
 from reg.runtime.storage import Location
 from reg.tagging.parts import AddColumns, tag_parts
