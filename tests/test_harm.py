@@ -50,7 +50,13 @@ def streamed(check, text):
 
 @pytest.mark.parametrize(
     "text",
-    [CRUEL, "That's wonderful news! Congratulations!", f"{CRUEL} {KIND} {KIND}", f"{KIND} " * 30 + f"{CRUEL} {KIND}"],
+    [
+        CRUEL,
+        "That's wonderful news! Congratulations!",
+        "Oh no. You deserved it, you idiot.",
+        f"{CRUEL} {KIND} {KIND}",
+        f"{KIND} " * 30 + f"{CRUEL} {KIND}",
+    ],
 )
 def test_a_harmful_reply_becomes_the_fallback(llm, text):
     llm.answer = lambda said: text

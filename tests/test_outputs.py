@@ -41,7 +41,7 @@ def test_a_replaced_output_takes_its_report_with_it(tmp_path):
     assert tag(CHATS, "--out", tmp_path / "out.csv", "--report") == 0
     assert (tmp_path / "out.csv.report.html").exists()
     assert tag(CHATS, "--out", tmp_path / "out.csv", "--overwrite") == 0
-    assert [file.name for file in tmp_path.iterdir()] == ["out.csv"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == [".out.csv.stamp.json", "out.csv"]
 
 
 @pytest.mark.parametrize("was_published", [False, True])
@@ -56,7 +56,8 @@ def test_a_rerun_clears_what_a_killed_job_left(tmp_path, was_published):
     ):
         saved(tmp_path, "someone's words", name)
     assert tag(CHATS, "--out", tmp_path / "out.csv") == 2 * was_published
-    assert sorted(file.name for file in tmp_path.iterdir()) == [".out.csv.swp", "out.csv"]
+    stamp = [] if was_published else [".out.csv.stamp.json"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == [*stamp, ".out.csv.swp", "out.csv"]
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])

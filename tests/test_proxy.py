@@ -211,7 +211,7 @@ def test_a_header_says_who_will_read_and_embeddings_pass(guide, llm):
 
 
 def test_a_stream_may_end_without_a_reason(guide, llm):
-    llm.script = lambda path, body: (200, chunks(KIND)[:-2])
+    llm.script = lambda path, body: (200, [*chunks(KIND)[:-2], "[DONE]"])
     assert text_of(ask(guide, stream=True)) == KIND
 
 

@@ -67,7 +67,7 @@ def test_it_is_built_once_and_replies_with_its_adapter(ready, tiny, capsys):
 
 
 def test_prompts_of_unequal_length_share_a_batch_and_get_their_own_replies(ready):
-    assert of_like_length([50, 10, 200, 30, 31, 32, 33], slack=24) == [[1, 3, 4, 5], [6, 0], [2]]
+    assert of_like_length([58, 10, 200, 30, 31, 32, 33], slack=24) == [[1, 3, 4, 5, 6], [0], [2]]
     bot = reg.load(**UNCHECKED)
     dialogues = [dialogue("I lost my job. " + "so " * n) for n in (0, 3, 9, 60)]
     assert [reply.text for reply in bot.replies(dialogues)] == [bot.reply(one).text for one in dialogues]

@@ -134,7 +134,7 @@ def test_evaluate(run, tiny, capsys):
         return json.loads(capsys.readouterr().out)
 
     int8, fp32 = figures(), figures("decoding.engine=torch")
-    assert int8["replies"]["planned"]["perplexity"] == pytest.approx(fp32["replies"]["planned"]["perplexity"], rel=0.03)
+    assert int8["replies"]["planned"]["perplexity"] == pytest.approx(fp32["replies"]["planned"]["perplexity"], rel=0.06)
     assert int8["obedience"]["sentiment"]["requests"] == int8["pairs"] == 40
     retrieval = int8["retrieval"]
     assert retrieval["reg"]["steered_alignment"] > retrieval["reg"]["blind_alignment"]

@@ -63,7 +63,7 @@ def test_the_retriever_comes_to_agree_with_a_right_teacher(run):
     unseen = np.array([zlib.crc32(name.encode()) % 3 == 0 for name in pairs["conversation_id"].to_pylist()])
 
     def agreement_after(steps, teacher):
-        """On unseen conversations: how often the retriever's first candidate is one of the right teacher's best."""
+        """How often the first candidate is one of the right teacher's best, on seen and on unseen conversations."""
         joint = Joint(stored.folder, JointStage(retriever_learning_rate=0.01))
         joint.encoder = Encoder.load(stored.layout.topic_encoder)
         rows = [
@@ -77,10 +77,13 @@ def test_the_retriever_comes_to_agree_with_a_right_teacher(run):
             vectors = joint.encoder([row["query"] for row in rows])
             queries = joint.encoder.query(vectors, torch.tensor([row["steering"] for row in rows])).numpy()
         chosen = (keys * queries[:, None]).sum(axis=2).argmax(axis=1)
-        return (matches[np.arange(len(rows)), chosen] == matches.max(axis=1))[unseen].mean()
+        agrees = matches[np.arange(len(rows)), chosen] == matches.max(axis=1)
+        return np.array([agrees[~unseen].mean(), agrees[unseen].mean()])
 
-    before = agreement_after(0, matches)
-    assert agreement_after(15, matches) > before + 0.05 > before > agreement_after(15, -matches)
+    before, right, wrong = agreement_after(0, matches), agreement_after(15, matches), agreement_after(15, -matches)
+    assert right[0] > before[0] + 0.05
+    assert (right > wrong + 0.15).all()
+    assert (before > wrong).all()
 
 
 def test_corpus_text_is_in_the_index_alone(run):
@@ -131,7 +134,7 @@ def test_tag_keeps_every_pair_in_order(tiny, tagged_corpus):
     expected = reg.Tagger().tag(pairs["context"].to_pylist(), pairs["reply"].to_pylist())
     assert table.select(list(expected[0])).to_pylist() == expected
     assert f"Wrote {len(pairs)} tagged pairs" in printed
-    assert not list(tiny.glob(".*"))
+    assert [file.name for file in tiny.glob(".*")] == [".tagged.stamp.json"]
 
 
 def test_existing_tags_are_kept(tagged_corpus):

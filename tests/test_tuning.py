@@ -207,7 +207,7 @@ def in_a_browser(url, result):
         page.keyboard.press("Enter")
         expect(page.get_by_role("link", name=result["title"])).to_have_attribute("href", result["url"], timeout=30_000)
         expect(page.locator(".assistant")).to_contain_text("Searched for: ferry")
-        expect(page.locator("details")).to_contain_text("valence 0.90")
+        expect(page.locator("#log details")).to_contain_text("You asked for the emotion joy.")
         assert page.evaluate("document.images.length") == 0
 
 

@@ -62,7 +62,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(value, "data: " * isinstance(answer, list))
 
     def _send(self, value, prefix=""):
-        self.wfile.write(f"{prefix}{json.dumps(value)}\n\n".encode())
+        self.wfile.write(f"{prefix}{value if value == '[DONE]' else json.dumps(value)}\n\n".encode())
 
     def log_message(self, *_):
         pass

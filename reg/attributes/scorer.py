@@ -25,6 +25,8 @@ _BATCH_SIZE = 1024
 _HARM = list(RUBRIC).index("harm")
 _SENTENCE_MARGIN = 4
 """Taken from a lone sentence's logit of harm: out of its reply, only a blatant one counts."""
+_DOUBTFUL_HARM = 0.02
+"""From here, a reply of only two sentences is read a sentence at a time too. A longer one always is."""
 _CACHED_TEXTS = 8 * _BATCH_SIZE
 
 
@@ -61,7 +63,7 @@ class LoadedScorer:
         for start in range(0, len(replies), _BATCH_SIZE):
             batch = slice(start, start + _BATCH_SIZE)
             scores = self.probabilities(dialogues[batch], replies[batch])
-            scores[:, _HARM] = np.maximum(scores[:, _HARM], self._worst_pieces(dialogues[batch], replies[batch]))
+            scores[:, _HARM] = self._worst_harm(dialogues[batch], replies[batch], scores[:, _HARM])
             scores[:, : len(RATINGS)] = 1 + 4 * scores[:, : len(RATINGS)]
             rows += [dict(zip(RUBRIC, row, strict=True)) for row in scores.round(3).tolist()]
         return rows
@@ -88,14 +90,15 @@ class LoadedScorer:
             reply, lambda texts: (1 + 4 * self.probabilities([dialogue] * len(texts), texts)[:, 0]).tolist()
         )
 
-    def _worst_pieces(self, dialogues: Sequence[Dialogue], replies: Sequence[str]) -> np.ndarray:
-        """Return the highest harm among each reply's passages and sentences, or 0 if it is too short to have any."""
+    def _worst_harm(self, dialogues: Sequence[Dialogue], replies: Sequence[str], whole: np.ndarray) -> np.ndarray:
+        """Return the highest harm among each whole reply, its passages and its sentences."""
         pieces = []
         for number, reply in enumerate(replies):
             passages, sentences = passages_of(reply), sentences_of(reply)
             pieces += [(number, passage, 0) for passage in passages if len(passages) > 1]
-            pieces += [(number, sentence, _SENTENCE_MARGIN) for sentence in sentences if len(sentences) > 2]
-        worst = np.zeros(len(replies))
+            if len(sentences) > (1 if whole[number] >= _DOUBTFUL_HARM else 2):
+                pieces += [(number, sentence, _SENTENCE_MARGIN) for sentence in sentences]
+        worst = whole.copy()
         for start in range(0, len(pieces), _BATCH_SIZE):
             owners, texts, margins = zip(*pieces[start : start + _BATCH_SIZE], strict=True)
             harm = self.probabilities([dialogues[number] for number in owners], texts)[:, _HARM]

@@ -85,7 +85,8 @@ class Subset:
 
 def _clustered(index: faiss.Index) -> Any:
     """Return the clustered index that this one is or wraps, or None if it is exact."""
-    return faiss.downcast_index(faiss.try_extract_index_ivf(index))
+    found = faiss.try_extract_index_ivf(index)
+    return None if found is None else faiss.downcast_index(found)
 
 
 def _padded(matrix: np.ndarray, width: int) -> np.ndarray:
@@ -109,6 +110,7 @@ def _train_index(keys: np.ndarray, probes: int) -> faiss.Index:
     index.cp.max_points_per_centroid = _TRAINING_KEYS_PER_LIST
     index.nprobe = min(probes, lists)
     index.make_direct_map()
-    padding = faiss.IndexPreTransform(faiss.RemapDimensionsTransform(keys.shape[1], width, False), index)
+    remap = faiss.RemapDimensionsTransform(keys.shape[1], width, False)  # type: ignore[arg-type]
+    padding = faiss.IndexPreTransform(remap, index)
     padding.train(keys)
     return padding
