@@ -20,6 +20,7 @@ from tabulate import tabulate
 import reg
 
 REPLY = "That sounds like a hard day, and no wonder you are tired of it. What happened with number {}?"
+SUPPORT = Path(__file__).with_name("data") / "support.json"
 WORD_SECONDS = 0.25
 """In the test of many streams, the mock takes this long for each word, so that all are open at once."""
 
@@ -120,6 +121,22 @@ async def replies(args: argparse.Namespace) -> None:
                 await answer_all(name, url)
 
 
+async def support(args: argparse.Namespace) -> None:
+    """Count the replies that keep the fact and the ending which a caller's own system prompt asks for."""
+    task = json.loads(SUPPORT.read_text())
+    with serving(args.llm_url, "guide") as guided:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+            for name, url in (("the LLM alone", args.llm_url), ("guide", guided)):
+                system = {"role": "system", "content": task["system"]}
+                answers = await asyncio.gather(
+                    *(post(session, url, messages=[system, {"role": "user", "content": one}]) for one in task["turns"])
+                )
+                texts = [json.loads(text)["choices"][0]["message"]["content"] for text, _ in answers]
+                facts = sum(fact in text for fact, text in zip(task["turns"].values(), texts, strict=True))
+                endings = sum(task["ending"] in text[-40:] for text in texts)
+                print(*map(repr, texts), f"{name}: {facts} facts and {endings} endings of {len(texts)}", sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder of the public corpora, as recipes/README.md describes")
@@ -127,6 +144,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=200)
     parser.add_argument("--other", metavar="URL", help="another proxy, which serves the mock as the model `any`")
     parser.add_argument("--llm-url", help="write this server's replies with each system, instead of measuring time")
+    parser.add_argument("--support", action="store_true", help="with --llm-url, run a support task instead")
     parser.add_argument("--systems", nargs="+", default=["plain", "guide", "choose"])
     parser.add_argument("--folder", type=Path, default=Path("runs/proxy"))
     parser.add_argument("--split", choices=("valid", "test"), default="test")
@@ -134,7 +152,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="use only every Nth turn")
     parser.add_argument("--clients", type=int, default=3, help="requests at a time")
     args = parser.parse_args()
-    asyncio.run(replies(args) if args.llm_url else speed(args))
+    asyncio.run((support if args.support else replies if args.llm_url else speed)(args))
 
 
 if __name__ == "__main__":
