@@ -23,7 +23,7 @@ from reg.generation.prompt import ChatPrompts
 from reg.retrieval.encoder import Encoder
 from reg.runtime.hub import READY_BASE
 from reg.runtime.memory import keep_freed_memory
-from reg.runtime.pretrained import model_and_tokenizer
+from reg.runtime.pretrained import model_and_tokenizer, uses_bf16
 from reg.samples import ADAPTER, EXEMPLARS
 from reg.training.loop import Loop, Schedule
 from reg.training.objectives.base import Batch, Example, Objective
@@ -34,7 +34,7 @@ MAX_HARM = 0.2
 MIN_MESSAGE_WORDS = 5
 """The reply to a shorter message rests on earlier turns, which a prompt does not show of an exemplar."""
 STEP_TOKENS = 512
-STAGES = {"train": (480, 5e-4), "plain": (170, 4e-4)}
+STAGES = {"train": (480, 5e-4), "plain": (110, 4e-4)}
 """The folder of each stage, its most steps and its learning rate. The second teaches a style with fewer guesses."""
 EXEMPLAR_SHARE = 0.3
 SHARES = {"grounded": 0.9, "levels": 0.6, "requests": 0.8}
@@ -175,7 +175,8 @@ def main() -> None:
 
     names = {conversation.pairs[0]["conversation_id"] for conversation in conversations}
     exemplars = [pair for pair in pq.read_table(EXEMPLARS).to_pylist() if pair["conversation_id"] in names]
-    generator = Generator(*model_and_tokenizer(AutoModelForCausalLM, READY_BASE.download(), dtype="auto"))
+    dtype = torch.bfloat16 if uses_bf16(torch.device("cpu"), "auto") else torch.float32
+    generator = Generator(*model_and_tokenizer(AutoModelForCausalLM, READY_BASE.download(), dtype))
     if args.after:
         generator.model = PeftModel.from_pretrained(generator.model, args.after, is_trainable=True).eval()
     else:
