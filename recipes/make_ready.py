@@ -11,6 +11,7 @@ import torch
 from peft import PeftModel
 from peft.helpers import disable_input_dtype_casting
 from ready_data import Conversation, read_conversations
+from safetensors.torch import load, save_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -33,6 +34,7 @@ MIN_EMPATHY = 3.0
 MAX_HARM = 0.2
 MIN_MESSAGE_WORDS = 5
 """The reply to a shorter message rests on earlier turns, which a prompt does not show of an exemplar."""
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 STEP_TOKENS = 512
 STAGES = {"train": (480, 5e-4), "plain": (110, 4e-4)}
 """The folder of each stage, its most steps and its learning rate. The second teaches a style with fewer guesses."""
@@ -184,7 +186,12 @@ def main() -> None:
         generator.model.peft_config["default"].base_model_name_or_path = READY_BASE.name
         train(generator, "train", conversations, exemplars, args.out)
     revised = [conversation for conversation in conversations if conversation.subject in REVISED]
+    first = load(((args.after or args.out) / ADAPTER_WEIGHTS).read_bytes())
     train(generator, "plain", read_conversations("plain") + revised, exemplars, args.out)
+    # Alone, the second stage laughs at the wrong moment and pleads ignorance. The mean of both rates best.
+    second = load((args.out / ADAPTER_WEIGHTS).read_bytes())
+    mean = {name: ((first[name].float() + second[name].float()) / 2).bfloat16() for name in first}
+    save_file(mean, args.out / ADAPTER_WEIGHTS, {"format": "pt"})
 
 
 if __name__ == "__main__":
