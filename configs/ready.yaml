@@ -48,7 +48,7 @@ search:
   min_need: 0.1
   passages: 3
   quotes: 2
-  notice: ""  # its generator says so itself
+  notice: ""  # quoting says so
 serve:
   batch_size: 8
   exemplar_text: true  # they hold no real person's words

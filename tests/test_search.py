@@ -3,7 +3,10 @@
 import io
 import json
 import math
+import threading
+import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
 import pytest
@@ -31,7 +34,7 @@ from reg.search import documents
 from reg.search.documents import Documents
 from reg.search.facts import Facts
 from reg.search.needs import need_of
-from reg.search.passages import MAX_WORDS, Passage, passages_of
+from reg.search.passages import MAX_WORDS, Passage, Unavailable, passages_of
 from reg.search.queries import as_query, recent_context, redacted_context
 from reg.training.data.knowledge import read_knowledge
 
@@ -291,6 +294,26 @@ def test_quoting_keeps_the_feeling_and_gives_the_fact_in_its_sources_words():
         "The closest that I found is this, in Fees: “A new card costs £5.”",
         "There is also this: “You have 21 days from delivery to return it.”",
     ]
-    assert quoted("I couldn't find that. It is free.", sources, 2) == (
-        "I couldn't find that. The closest that I found is this, in Fees: “A new card costs £5.”"
+    assert quoted("I'm sorry, you can't return it.", sources, 1).startswith("The closest")
+    assert quoted("Oh no, I'm sorry. There is no fee.", [], 2) == "Oh no, I'm sorry. I couldn't find an answer to that."
+    assert quoted("", [], 2) == "I couldn't find an answer to that."
+    assert quoted("I couldn't find that. It is free.", sources, 1) == (
+        "I'm not sure that this answers it. The closest that I found is this, in Fees: “A new card costs £5.”"
     )
+
+
+def test_a_queue_of_searches_is_no_timeout_but_a_standstill_is(tmp_path):
+    is_free = threading.Event()
+
+    def slowly(texts, as_documents):
+        if not as_documents:
+            is_free.wait(30)
+            time.sleep(0.1)
+        return HashingVectorizer(n_features=64).transform(texts).toarray()
+
+    pages = Documents(Location.of(saved(tmp_path, "A new card costs £5.", "fees.txt")), 1, slowly)
+    with pytest.raises(Unavailable, match="took over 1 s"):
+        pages.find("card")
+    is_free.set()
+    with ThreadPoolExecutor(20) as pool:
+        assert [len(found) for found in pool.map(pages.find, ["card"] * 20)] == [1] * 20

@@ -246,7 +246,8 @@ class ReplyPipeline:
 
     def _quotes(self, draft: Draft, output: Output) -> int:
         has_room = (output.params.max_tokens or _QUOTE_TOKENS) >= _QUOTE_TOKENS
-        return self.config.search.quotes if self.generator and draft.sources and has_room else 0
+        has_searched = draft.sources or draft.found_nothing
+        return self.config.search.quotes if self.generator and has_searched and has_room else 0
 
     def _checked(self, text: str, draft: Draft) -> str:
         return f"{draft.notice} {check_reply(text, draft, self._may_leak).lstrip()}".lstrip()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 
 from reg.attributes.passages import sentence_ends
 from reg.generation.words import ngrams_of
@@ -13,24 +12,30 @@ _FEELING = re.compile(
     r"|that(?:'s| sounds| must)|you must|what a|no wonder|congrat)\D*",
     re.I,
 )
-_NOT_FOUND = re.compile(r"I (?:couldn't|could not|can't|didn't) (?:find|see)\b\D*")
+_CLAIM = re.compile(r"n't\b|\b(?:can|cannot|will|not|but|need to|have to)\b", re.I)
+"""With one of these, a sentence that opens with a feeling may go on to state a policy."""
+_NOT_FOUND = re.compile(r"\bI (?:couldn't|could not|can't|didn't) (?:find|see)\b")
+_DOUBT = "I'm not sure that this answers it."
+_NOTHING = "I couldn't find an answer to that."
 _LEAD = "The closest that I found is"
 _RANK_COST = 2
 """A passage is put before a better-ranked one only if the reply shares this many more word pairs with it, per place."""
 
 
 def quoted(text: str, sources: Sequence[Passage], count: int) -> str:
-    """Keep a reply's word of feeling or its admission that it found nothing, and quote the passages that it drew on."""
-    ends = [0, *sentence_ends(f"{text} "), len(text)]
-    sentences = [text[start:end].strip() for start, end in pairwise(ends)]
-    feeling = [sentence for sentence in sentences[:1] if _FEELING.fullmatch(sentence)]
-    admission = [sentence for sentence in sentences if _NOT_FOUND.fullmatch(sentence)][:1]
+    """Keep only a reply's word of feeling, and quote the passages that it drew on, or say that there are none."""
+    first = text[: sentence_ends(f"{text}\n")[0]].strip() if text.strip() else ""
+    opening = [first] if _FEELING.fullmatch(first) and not _CLAIM.search(first) else []
+    if not sources:
+        return " ".join([*opening, _NOTHING])
     pairs = set(ngrams_of(text, 2))
     merits = [len(pairs & set(ngrams_of(source.passage, 2))) - _RANK_COST * n for n, source in enumerate(sources)]
-    best = sources[0] if admission else sources[merits.index(max(merits))]
-    others = [source for source in sources if source != best][: 0 if admission else count - 1]
-    opening = " ".join([*feeling, *admission, f"{_LEAD} {_cited(best)}"])
-    return "\n\n".join([opening, *(f"There is also {_cited(source)}" for source in others)])
+    # The generator often overlooks an answer, so its "I couldn't find it" is only a doubt.
+    has_doubt = bool(_NOT_FOUND.search(text))
+    best = sources[0] if has_doubt else sources[merits.index(max(merits))]
+    others = [source for source in sources if source != best][: count - 1]
+    opening += [*[_DOUBT] * has_doubt, f"{_LEAD} {_cited(best)}"]
+    return "\n\n".join([" ".join(opening), *(f"There is also {_cited(source)}" for source in others)])
 
 
 def _cited(source: Passage) -> str:

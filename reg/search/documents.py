@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from statistics import fmean
 
 from pyarrow import fs
@@ -63,6 +63,7 @@ class Documents:
         self._timeout_seconds = timeout_seconds
         self._next_refresh = 0.0
         self._worker = ThreadPoolExecutor(1)
+        self._last_ended: Future | None = None
         self._unreadable: dict[str, str] = {}
         self.store = Store(f"{location.filesystem.type_name} {location.path}", embed)
         skipped = self._refresh(strict=True)
@@ -73,14 +74,19 @@ class Documents:
 
     def find(self, query: str, question: str = "") -> list[Passage]:
         """Search for both arguments, since a small model's query may lose a detail or misspell a name."""
-        try:
-            search = self._worker.submit(self._find, query, question or query)
-            return search.result(self._timeout_seconds)
-        except TimeoutError:
-            search.cancel()
-            raise Unavailable(
-                f"it took over {self._timeout_seconds:g} s, as when changed documents are being read"
-            ) from None
+        search = self._worker.submit(self._find, query, question or query)
+        search.add_done_callback(self._note_end)
+        while True:  # Searches take turns, so the time limit is on a standstill, not on the length of the queue.
+            ended = self._last_ended
+            if wait([search], self._timeout_seconds).done:
+                return search.result()
+            if self._last_ended is ended:
+                search.cancel()
+                raise Unavailable(f"it took over {self._timeout_seconds:g} s, as when changed documents are being read")
+
+    def _note_end(self, search: Future) -> None:
+        if not search.cancelled():
+            self._last_ended = search
 
     def _find(self, query: str, question: str) -> list[Passage]:
         if time.monotonic() > self._next_refresh:
