@@ -13,7 +13,7 @@ from reg.generation.tasks import SamplingParams
 from reg.generation.words import words_of
 from reg.reply.bot import Bot, Reply
 from reg.reply.canned import DISCLOSURE, courtesy_reply
-from reg.reply.choosing import Chooser, agreement, copied_share, tone_mismatch, without_repeats
+from reg.reply.choosing import Chooser, agreement, copied_share, tone_mismatch, trimmed
 from reg.reply.pipeline import ReplyPipeline
 from reg.reply.turn import ReplyRequest
 from reg.retrieval.encoder import Encoder
@@ -91,9 +91,23 @@ def test_reranking_changes_replies_and_shows_no_more_exemplars():
 
 
 def test_a_sentence_that_we_have_said_is_left_out():
-    earlier = dialogue("Well done me.", "Wow! I hope you get a promotion!", "lol")
-    assert without_repeats("Well done me. Oh, I hope you get a promotion! Why?", earlier) == "Well done me. Why?"
-    assert without_repeats("I hope you get a promotion!", earlier) == "I hope you get a promotion!"
+    draft = Draft(dialogue("Well done me.", "Wow! I hope you get a promotion!", "lol"))
+    text = "Well done me. Oh, I hope you get a promotion! Why?"
+    assert trimmed(text, draft) == "Well done me. Why?"
+    assert trimmed("I hope you get a promotion!", draft) == "I hope you get a promotion!"
+    assert trimmed("I hope you get a promotion! Wh", draft, is_whole=False) == "Wh"
+    assert trimmed(text[:-2], draft, is_whole=False) == "Well done me. Wh"
+
+
+@pytest.mark.parametrize(
+    ("attributes", "expected"), [({}, "That is hard. Why was that?"), ({"exploration": "low"}, "That is hard.")]
+)
+def test_a_lone_candidate_loses_its_repeats_and_unwanted_questions(attributes, expected, monkeypatch):
+    pipeline = ReplyPipeline(RUN, RUN.reply_config({"decoding.candidates": 1}))
+    written = "I am sorry to hear it. That is hard. Why was that?"
+    monkeypatch.setattr(type(pipeline.generator.prompts), "text", lambda *_: written)
+    said = dialogue("My day was bad.", "I am sorry to hear it.", "I missed my train.")
+    assert Bot(pipeline).reply(said, attributes).text == expected
 
 
 def test_it_never_claims_to_be_a_person_and_courtesies_are_a_choice():

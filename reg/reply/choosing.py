@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from reg.attributes.affect import AffectModel
 from reg.attributes.emotions import to_points
+from reg.attributes.passages import sentence_ends
 from reg.attributes.scorer import LoadedScorer
 from reg.attributes.sentiment import NEUTRAL_BAND, sentiment_score
 from reg.attributes.tagger import LoadedTagger
@@ -69,15 +71,21 @@ def tone_mismatch(text: str, unpleasant: float, pleasant: float) -> float:
     return unpleasant**2 * (max(scores) >= _CHEERFUL) + pleasant**2 * (min(scores) <= -NEUTRAL_BAND)
 
 
-def without_repeats(text: str, dialogue: Dialogue) -> str:
-    """Drop sentences that nearly repeat the assistant's earlier ones, unless that would leave nothing.
+def trimmed(text: str, draft: Draft, is_whole: bool = True) -> str:
+    """Drop sentences that nearly repeat the assistant's earlier ones, and questions where none is wanted.
 
-    Reranking cannot avoid them: once such a sentence is in the dialogue, it appears in every candidate.
+    Reranking cannot avoid them: once such a sentence is in the dialogue, it appears in every candidate. A whole reply
+    is kept if nothing would be left. An unfinished one keeps its unfinished sentence, which may yet go.
     """
-    earlier_replies = _recent(dialogue, "assistant")
-    sentences = _SENTENCE_END.split(text)
-    new_sentences = [sentence for sentence in sentences if copied_share(sentence, earlier_replies, 2) < _REPEATED_SHARE]
-    return "".join(new_sentences).strip() or text
+    earlier_replies = _recent(draft.dialogue, "assistant")
+    may_ask = draft.requested_levels.get("exploration") != "low"
+    ends = [0, *sentence_ends(text), *[len(text)] * is_whole]
+    kept = "".join(
+        sentence
+        for sentence in (text[start:end] for start, end in pairwise(ends))
+        if copied_share(sentence, earlier_replies, 2) < _REPEATED_SHARE and (may_ask or "?" not in sentence)
+    )
+    return (kept.strip() or text) if is_whole else f"{kept}{text[ends[-1] :]}".lstrip()
 
 
 def _recent(dialogue: Dialogue, *roles: str) -> list[str]:
@@ -106,7 +114,7 @@ class Chooser:
             return candidates[0]
         # A candidate that reached the length limit stops in mid-sentence, so it is chosen only if all did.
         complete = [candidate for candidate in candidates if candidate.finish_reason == "stop"] or candidates
-        cleaned = [replace(candidate, text=without_repeats(candidate.text, draft.dialogue)) for candidate in complete]
+        cleaned = [replace(candidate, text=trimmed(candidate.text, draft)) for candidate in complete]
         best = cleaned[self.best(draft, [before_stop(candidate.text, params.stop)[0] for candidate in cleaned])]
         if params.rival and (others := [candidate for candidate in cleaned if candidate.text != best.text]):
             return others[zlib.crc32(best.text.encode()) % len(others)]

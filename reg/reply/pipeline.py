@@ -20,7 +20,7 @@ from reg.generation.writers.llm import LlmWriter
 from reg.generation.writers.local import LocalWriter
 from reg.reply.canned import answer_canned
 from reg.reply.checking import check_reply, whole_sentences
-from reg.reply.choosing import Chooser
+from reg.reply.choosing import Chooser, trimmed
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
 from reg.reply.harm import ReplyCheck, SentenceGate
@@ -208,8 +208,11 @@ class ReplyPipeline:
         is_watched = is_streamed or (candidates == 1 and output.params.stop)
         check = ReplyCheck(self._scorer, self.config, draft, " ".join(output.params.instructions))
         gate = SentenceGate(check) if check.is_on else None
-        on_text = (lambda text: output.update(self._checked(text, draft), is_streamed, gate)) if is_watched else None
-        task = WritingTask(draft, output.params, candidates, on_text)
+
+        def on_text(text: str) -> bool:
+            return output.update(self._checked(text, draft, check, is_whole=False), is_streamed, gate)
+
+        task = WritingTask(draft, output.params, candidates, on_text if is_watched else None)
         choose = partial(self._check_and_choose, task, output, check)
         # An LLM's candidates arrive on its event loop, which must not wait while all are checked and ranked.
         task.future.add_done_callback(partial(self._thread.submit, choose) if self._llm else choose)
@@ -225,7 +228,7 @@ class ReplyPipeline:
         if written.cancelled():
             return
         try:
-            candidates = [replace(one, text=self._checked(one.text, task.draft)) for one in written.result()]
+            candidates = [replace(one, text=self._checked(one.text, task.draft, check)) for one in written.result()]
             if count := self._quotes(task.draft, output):
                 texts = (quoted(one.text, task.draft.sources, count) for one in candidates)
                 candidates = [
@@ -249,8 +252,12 @@ class ReplyPipeline:
         has_searched = draft.sources or draft.found_nothing
         return self.config.search.quotes if self.generator and has_searched and has_room else 0
 
-    def _checked(self, text: str, draft: Draft) -> str:
-        return f"{draft.notice} {check_reply(text, draft, self._may_leak).lstrip()}".lstrip()
+    def _checked(self, text: str, draft: Draft, check: ReplyCheck, is_whole: bool = True) -> str:
+        text = check_reply(text, draft, self._may_leak).lstrip()
+        # Without the check, a stream goes word by word, and a sentence cannot be taken back.
+        if self.generator and check.is_on and not draft.sources:
+            text = trimmed(text, draft, is_whole)
+        return f"{draft.notice} {text}".lstrip()
 
 
 def _take(queue: deque[T], most: int) -> list[T]:

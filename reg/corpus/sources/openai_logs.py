@@ -25,5 +25,5 @@ def records(row: Fields) -> Iterator[Record]:
 
 
 def _body(row: Fields, name: str) -> Fields:
-    part: Any = row[name] if isinstance(row.get(name), dict) else row
-    return dict(part.get("body", part))
+    part = row[name] if isinstance(row.get(name), dict) else row
+    return dict(part.get("body") or part)
