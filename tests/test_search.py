@@ -27,7 +27,7 @@ from reg.generation.writers.endpoint import Endpoint
 from reg.metrics.grounding import f1, is_among
 from reg.reply.bot import Bot
 from reg.reply.pipeline import ReplyPipeline
-from reg.reply.quoting import quoted
+from reg.reply.quoting import only_listens, quoted
 from reg.run.run import Run
 from reg.runtime.storage import Location
 from reg.search import documents
@@ -317,3 +317,11 @@ def test_a_queue_of_searches_is_no_timeout_but_a_standstill_is(tmp_path):
     is_free.set()
     with ThreadPoolExecutor(20) as pool:
         assert [len(found) for found in pool.map(pages.find, ["card"] * 20)] == [1] * 20
+
+
+def test_a_reply_that_only_listens_to_news_gets_no_quotes():
+    listening = "Congratulations! You must be thrilled. How did he ask?"
+    assert only_listens(listening, "He proposed on the ferry!")
+    assert not only_listens(listening, "He proposed! Can we marry on the ferry?")
+    assert not only_listens("I'm sorry, you can't cancel it.", "I booked the wrong day.")
+    assert not only_listens("I'm sorry. It is free to change.", "I booked the wrong day.")

@@ -24,7 +24,7 @@ from reg.reply.choosing import Chooser, trimmed
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
 from reg.reply.harm import ReplyCheck, SentenceGate
-from reg.reply.quoting import quoted
+from reg.reply.quoting import only_listens, quoted
 from reg.reply.screening import answer_crisis
 from reg.reply.turn import Output, ReplyRequest, Turn, before_stop
 from reg.retrieval.encoder import Encoder
@@ -229,7 +229,8 @@ class ReplyPipeline:
             return
         try:
             candidates = [replace(one, text=self._checked(one.text, task.draft, check)) for one in written.result()]
-            if count := self._quotes(task.draft, output):
+            count = self._quotes(task.draft, output)
+            if count and not only_listens(candidates[0].text, task.draft.dialogue[-1]["content"]):
                 texts = (quoted(one.text, task.draft.sources, count) for one in candidates)
                 candidates = [
                     replace(one, text=text, finish_reason="stop") for one, text in zip(candidates, texts, strict=True)

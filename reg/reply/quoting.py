@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from reg.attributes.passages import sentence_ends
+from reg.attributes.passages import sentences_of
 from reg.generation.words import ngrams_of
 from reg.search.passages import Passage
 
 _FEELING = re.compile(
-    r"(?:oh\W+(?:no\W+)?)?(?:I'm (?:so |really )?(?:sorry|glad)"
+    r"(?:oh\W+(?:no\W+)?)?(?:I'm (?:so |really )?(?:sorry|glad|happy)"
     r"|that(?:'s| sounds| must)|you must|what a|no wonder|congrat)\D*",
     re.I,
 )
@@ -22,9 +22,18 @@ _RANK_COST = 2
 """A passage is put before a better-ranked one only if the reply shares this many more word pairs with it, per place."""
 
 
+def only_listens(text: str, message: str) -> bool:
+    """Return whether a message asks nothing and its reply states nothing, so that the search was a false alarm."""
+    return "?" not in message and all(
+        (_FEELING.fullmatch(sentence) or sentence.startswith("I hope") or sentence.endswith("?"))
+        and not _CLAIM.search(sentence)
+        for sentence in sentences_of(text) or [""]
+    )
+
+
 def quoted(text: str, sources: Sequence[Passage], count: int) -> str:
     """Keep only a reply's word of feeling, and quote the passages that it drew on, or say that there are none."""
-    first = text[: sentence_ends(f"{text}\n")[0]].strip() if text.strip() else ""
+    first = next(iter(sentences_of(text)), "")
     opening = [first] if _FEELING.fullmatch(first) and not _CLAIM.search(first) else []
     if not sources:
         return " ".join([*opening, _NOTHING])
