@@ -419,3 +419,12 @@ def test_a_real_llama_cpp_server(tmp_path):
             assert (too_long.status_code, "context" in too_long.text) == (400, True)
     finally:
         kill(server)
+
+
+def test_a_question_under_the_callers_instructions_gets_no_guidance(guide, llm):
+    llm.script = saying(KIND)
+    system = {"role": "system", "content": "Returns are free for 45 days."}
+    for said, has_exemplars in (("My dad died. How long do I have to return it?", False), ("My dad died.", True)):
+        answer = ask(guide, messages=[system, *dialogue(said)])
+        assert (llm.seen[-1][1]["messages"] != [system, *dialogue(said)]) == has_exemplars
+        assert bool(answer["reg"]["exemplars"]) == has_exemplars

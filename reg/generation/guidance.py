@@ -37,9 +37,16 @@ _EXAMPLES = "Good replies to other people follow. Borrow their manner, not their
 _ABOUT_ROLES = re.compile(r"system|\brole|template|alternate|developer instruction", re.IGNORECASE)
 
 
+def asks_the_caller(draft: Draft, has_instructions: bool) -> bool:
+    """Return whether the caller's own instructions may hold the answer. Any guidance draws a small LLM away from it."""
+    return has_instructions and "?" in draft.dialogue[-1]["content"]
+
+
 def guidance_for(draft: Draft, exemplars: list[dict[str, Any]], has_instructions: bool, needs_empathy: bool) -> str:
     """Return the guidance for a reply. The planner's levels are only a guess, so only requested ones are in it."""
     lines = [f"{_LISTEN} {_DEFER if has_instructions else _UNINSTRUCTED}" if needs_empathy else _PLAIN]
+    if asks_the_caller(draft, has_instructions):
+        lines, exemplars = [], []
     orders = [
         f"- {name}={level}: {_LEVELS[name][LEVELS.index(level)]}" for name, level in draft.requested_levels.items()
     ]
@@ -65,6 +72,8 @@ def with_guidance(messages: list[Any], guidance: str, as_system: bool, part_type
 
     For a model that takes no system message there, it goes inside that message instead.
     """
+    if not guidance:
+        return messages
     last = max(n for n, message in enumerate(messages) if isinstance(message, dict) and message.get("role") == "user")
     if as_system:
         return [*messages[:last], {"role": "system", "content": guidance}, *messages[last:]]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reg.generation.draft import Draft
-from reg.generation.guidance import guidance_for
+from reg.generation.guidance import asks_the_caller, guidance_for
 from reg.generation.writers.content import escape_control_tokens
 from reg.generation.writers.endpoint import MALFORMED, Json, malformed_answer
 from reg.reply.harm import ReplyCheck
@@ -85,6 +85,8 @@ class Forwarding:
         count = CHOSEN_AMONG if count == 1 and config.serve.mode == "choose" else count
         wanted = replace(self.request, params=(), exemplars=max(count * config.llm.exemplars, 1), is_forwarded=True)
         self._draft = draft = replace((await self.service.drafted(wanted)).draft, dialogue=self.request.dialogue)
+        if asks_the_caller(draft, self.has_instructions):
+            draft, count = replace(draft, exemplars=[]), 1
         if not draft.needs_empathy or draft.sources or self.body.get("n") not in (None, 1) or not self._may_repeat:
             count = 1
         shown = [draft.exemplars[number::count][: config.llm.exemplars] for number in range(count)]
