@@ -43,10 +43,12 @@ def observe(executor, folder):
 
     executor.train(partial(train, folder), pool, folder / "scratch")
     seen["train"] = (folder / "trained").read_json()
-    try:
-        executor.retry(lambda: executor.map([refuse]))
-    except InputError as error:
-        seen["error"] = str(error)
+    seen["errors"] = []
+    for count in [1, 2] * 6:  # a failure that races with the clean-up after it must not end the process
+        try:
+            executor.retry(partial(executor.map, [refuse] * count))
+        except InputError as error:
+            seen["errors"].append(str(error))
     return seen
 
 

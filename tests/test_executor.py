@@ -27,7 +27,8 @@ def outcomes(tmp_path_factory):
             RELEASED / "1/chats.jsonl",
         ]
         found[kind] = Watched.run(folder, words, TMPDIR=str(deep)), folder
-        assert found[kind][0].process.returncode == 0, found[kind][0].process.stderr
+        logs = [log.read_text()[-4000:] for log in deep.glob("reg-ray-*.log")]
+        assert found[kind][0].process.returncode == 0, "\n".join([found[kind][0].process.stderr, *logs])
     return found
 
 
@@ -38,7 +39,7 @@ def test_the_contract(outcomes, kind):
         "actors": [["a", 1, 3], ["b", 2, 4]],
         "parts": [0, "kept", 20],
         "train": "cpu",
-        "error": "line 3 is wrong",
+        "errors": ["line 3 is wrong"] * 12,
         "used Ray": kind == "ray",
     }
 

@@ -10,6 +10,8 @@ from reg.errors import JobError
 from reg.runtime.executor import Actors, T
 from reg.runtime.workers import WorkerPool, limit_threads
 
+_SETTLING_SECONDS = 1
+
 
 def run_tasks(functions: Sequence[Callable[[], T]], pool: WorkerPool) -> list[T]:
     """Run each function as a task with one worker's resources, and return the results in order."""
@@ -20,7 +22,9 @@ def run_tasks(functions: Sequence[Callable[[], T]], pool: WorkerPool) -> list[T]
     try:
         return list(ray.get(calls))
     except BaseException:
-        for call in calls:
+        # Cancelling a task just as it ends aborts the driver, and tasks tend to fail together. So let those end first.
+        _, running = ray.wait(calls, num_returns=len(calls), timeout=_SETTLING_SECONDS, fetch_local=False)
+        for call in running:
             ray.cancel(call, force=True)
         raise
 
