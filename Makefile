@@ -3,14 +3,22 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_OPTIONS)
 # The two FAISS packages share files, so one must be gone before the other comes. Each install brings faiss-cpu back.
 KEEP_GPU_FAISS = @test ! -e .venv/gpu || { $(BIN)/python -m pip uninstall --quiet --yes faiss-cpu faiss-gpu && $(INSTALL) faiss-gpu; }
+# On Linux, pip's torch brings gigabytes of CUDA. With no NVIDIA driver, and no mirror set for pip, uv fetches the CPU's.
+TORCH_FOR_CPU = @test "$$(uname)" != Linux || command -v nvidia-smi >/dev/null \
+	|| $(BIN)/python -m pip config list | grep -qE 'index|find-links' \
+	|| { $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python --torch-backend cpu --constraint constraints.txt torch; } \
+	|| echo "Installing the usual torch instead"
 
-.PHONY: demo test drill lint install install-gpu tagger scorer screen redactor affect ready benchmark
+.PHONY: demo test test-gpu drill lint install install-scoring install-gpu tagger scorer screen redactor affect ready benchmark
 
 demo: install
 	$(BIN)/reg tour
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2
+
+test-gpu: .venv/installed-dev
+	$(BIN)/pytest -m gpu
 
 # Needs root, iproute2 and SeaweedFS.
 drill: .venv/installed-dev
@@ -23,6 +31,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 install: .venv/installed
+
+install-scoring: | $(BIN)/python
+	$(INSTALL) --requirement scoring.txt
+	$(INSTALL) --no-deps --editable .
 
 install-gpu: install
 	$(INSTALL) nvidia-cublas-cu12 faiss-gpu
@@ -55,11 +67,13 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv, which takes a few minutes the first time"
+	$(TORCH_FOR_CPU)
 	$(INSTALL) --editable .
 	$(KEEP_GPU_FAISS)
 	@touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(TORCH_FOR_CPU)
 	$(INSTALL) --editable '.[dev]'
 	$(KEEP_GPU_FAISS)
 	@touch .venv/installed $@

@@ -5,6 +5,7 @@ import json
 import random
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from reg.reply.grounding import Grounder
 from reg.retrieval.encoder import Encoder
 from reg.runtime.storage import Location
 from reg.search.documents import Documents
+from reg.search.store import Embed
 
 HELP = Path(__file__).with_name("data") / "help"
 KINDS = ("answerable", "unanswerable", "emotional")
@@ -47,7 +49,7 @@ def searched(grounder: Grounder, turns: list[dict], pages: Location) -> tuple[li
 def finding(turns: list[dict], pages: Location, overrides: list[str]) -> None:
     variants = {
         "REG": [],
-        "with the run's own encoder": ["search.encoder=null"],
+        "with the run's own encoder alone": ["search.encoder=null"],
         "the last message as the query": ["search.query=message"],
         "dense retrieval alone": [],
     }
@@ -94,16 +96,12 @@ def at_scale(turns: list[dict], pages: Location, count: int) -> None:
     words = " ".join(passage.passage for passage in real).split()
     rows = ({"title": rng.choice(real).title, "text": " ".join(rng.choices(words, k=35))} for _ in range(count))
 
-    def embed(texts: list[str], as_documents: bool) -> np.ndarray:
-        return (
-            np.random.default_rng().normal(size=(len(texts), 384)) / 20
-            if as_documents
-            else grounder.embed(texts, False)
-        )
+    def embed(real: Embed, texts: list[str], as_documents: bool) -> np.ndarray:
+        return np.random.default_rng().normal(size=(len(texts), 384)) / 20 if as_documents else real(texts, False)
 
     with tempfile.TemporaryDirectory() as folder:
         (file := Location.of(folder) / "pages.jsonl").write_bytes("\n".join(map(json.dumps, rows)).encode())
-        Documents(file, 60, embed)
+        Documents(file, 60, *(partial(embed, real) for real in grounder.encoders))
         started = time.perf_counter()
         size = len(grounder.provider(file).store)
         opened = time.perf_counter() - started
@@ -115,7 +113,7 @@ def at_scale(turns: list[dict], pages: Location, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--split", choices=("valid", "test"), default="test")
+    parser.add_argument("--split", choices=("valid", "valid2", "test"), default="test")
     parser.add_argument("--replies", type=Path, metavar="FILE.jsonl", help="write replies, instead of measuring search")
     parser.add_argument("--no-search", action="store_true", help="write those with no search")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="use only every Nth turn")

@@ -47,7 +47,7 @@ search:
   query: question
   min_need: 0.1
   passages: 3
-  quotes: 2
+  quotes: 3
   notice: ""  # quoting says so
 serve:
   batch_size: 8

@@ -19,6 +19,7 @@ from reg.reply.pipeline import ReplyPipeline
 from reg.retrieval import scoring
 from reg.retrieval.filters import Where, parse_where
 from reg.retrieval.index import Index, Shard
+from reg.retrieval.vectors import all_of, to_bytes
 from reg.run.run import Run
 
 SHARDS, K, NEIGHBOURS = 4, 10, 20
@@ -74,7 +75,7 @@ def main() -> None:
         for label, own in (("planned", None), ("one level requested", asked))
     }
 
-    real, width = np.vstack([s.keys.reconstruct_n(0, s.keys.ntotal) for s in pipeline.index.shards]), vectors.shape[1]
+    real, width = np.vstack([all_of(s.keys) for s in pipeline.index.shards]), vectors.shape[1]
     topics = np.ascontiguousarray(real[:, :width])
     neighbours = faiss.knn(topics, topics, NEIGHBOURS + 1, faiss.METRIC_INNER_PRODUCT)[1]
     tenants = pa.array(random.integers(100, size=args.size // SHARDS)).cast(pa.string())
@@ -98,7 +99,7 @@ def main() -> None:
         found, seconds = searched(index, own, 32, where)
         truths = found if index is exact else searched(exact, own, len(own), where)[0]
         rows.append(
-            {"": name, "GB": sum(faiss.serialize_index(shard.keys).nbytes for shard in index.shards) / 1e9}
+            {"": name, "GB": sum(len(to_bytes(shard.keys)) for shard in index.shards) / 1e9}
             | {f"recall@{K}": np.mean([len(a & b) / K for a, b in zip(found, truths, strict=True)])}
             | latency(searched(index, own[: 20 if index is exact else None], 1, where)[1])
             | {"queries/s, 32 at a time": len(own) / sum(seconds), "first query, s": first[0]}

@@ -22,6 +22,8 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import (
     BertConfig,
     BertModel,
+    GraniteConfig,
+    GraniteForCausalLM,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -76,7 +78,7 @@ def work_is_pickled():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A folder with chats.jsonl, an encoder, and three generators. `t5` has flan-t5's separate output matrix."""
+    """A folder with chats.jsonl, an encoder, and four generators. `t5` has flan-t5's separate output matrix."""
     folder = tmp_path_factory.mktemp("tiny")
     lines = samples.CONVERSATIONS.read_text().splitlines()[:60]
     (folder / "chats.jsonl").write_text("\n".join(lines))
@@ -102,6 +104,10 @@ def tiny(tmp_path_factory):
     tokenizer.add_tokens(["<think>"])
     tokenizer.bos_token, tokenizer.pad_token, tokenizer.chat_template = "<|turn|>", None, CHAT_TEMPLATE
     tokenizer.save_pretrained(folder / "llama")
+    scales = {"embedding_multiplier": 12, "logits_scaling": 8, "attention_multiplier": 0.1, "residual_multiplier": 0.2}
+    granite = GraniteConfig(vocab_size=405, eos_token_id=1, initializer_range=0.5, **shape, **scales)
+    GraniteForCausalLM(granite).save_pretrained(folder / "granite")
+    tokenizer.save_pretrained(folder / "granite")
     (folder / "config.yaml").write_text(TINY.format(folder=folder))
     return folder
 

@@ -32,6 +32,7 @@ def refuse():
 
 def observe(executor, folder):
     seen = {"map": executor.map([partial(pow, 2, power) for power in range(5)])}
+    seen["nodes"] = executor.on_each_node(partial(pow, 2, 3))
     with executor.actors([partial(list, "a"), partial(list, "b")]) as actors:
         actors(append, [(1,), (2,)])
         seen["actors"] = actors(append, [(3,), (4,)])

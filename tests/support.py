@@ -41,7 +41,8 @@ ip link set out up && ip link set sink up && ip route add default via 192.0.2.1
 """
 _CLONE_NEWNET = 0x40000000
 BIN = Path(sys.executable).parent
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=ON_A_GPU)]
 RELEASED = Path(__file__).with_name("released")
 
 

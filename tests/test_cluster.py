@@ -52,6 +52,15 @@ def refusal(nodes, *words):
     return process.communicate(timeout=120)[1].splitlines()[-1], process.returncode
 
 
+def test_the_doctor_checks_every_node_and_the_storage(nodes, tmp_path):
+    def examined(out):
+        return nodes.on_head("reg", "doctor", "--out", out, stdout=subprocess.PIPE).communicate(timeout=180)[0]
+
+    shown = examined(f"{RUN}-doctor")
+    assert (shown.count(": TMPDIR"), shown.count(": training"), "2 have summed" in shown) == (2, 2, True), shown
+    assert "not every node sees" in examined(tmp_path)
+
+
 def test_a_folder_that_the_workers_cannot_see_is_refused(nodes, tiny, tmp_path):
     said, status = refusal(nodes, "tag", tiny / "chats.jsonl", "--out", tmp_path / "out")
     assert (status, list(tmp_path.iterdir())) == (2, [])

@@ -36,6 +36,7 @@ def outcomes(tmp_path_factory):
 def test_the_contract(outcomes, kind):
     assert json.loads(outcomes[kind][0].process.stdout) == {
         "map": [1, 2, 4, 8, 16],
+        "nodes": [8],
         "actors": [["a", 1, 3], ["b", 2, 4]],
         "parts": [0, "kept", 20],
         "train": "cpu",

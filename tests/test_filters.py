@@ -16,7 +16,7 @@ import reg
 from reg import samples
 from reg.cli.main import main
 from reg.config.training import Retriever
-from reg.retrieval import vectors
+from reg.retrieval import compressed
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.filters import parse_where
 from reg.retrieval.index import Shard
@@ -67,7 +67,7 @@ def test_a_filter_gives_the_best_of_its_own_rows(trained):
 
 @pytest.mark.parametrize("share", [0.01, 0.3])
 def test_a_compressed_shard_filters_exactly_and_misses_little(monkeypatch, share):
-    monkeypatch.setattr(vectors, "_COPIED_ROWS", 0)
+    monkeypatch.setattr(compressed, "_COPIED_ROWS", 0)
     random = np.random.default_rng(0)
     keys = (random.normal(size=(40, 16))[random.integers(40, size=4000)] + random.normal(size=(4000, 16)) / 2).astype(
         "f"

@@ -101,7 +101,7 @@ def test_control_tokens_leave_a_separate_output_matrix_alone(tiny, folder):
     torch.testing.assert_close(after(**inputs).logits[..., :403], before(**inputs).logits, atol=1e-4, rtol=0)
 
 
-@both_kinds
+@pytest.mark.parametrize("folder", ["t5", "llama", "granite"], indirect=True)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_engines_agree_in_fp32(folder, prompts, device):
     fast, slow = (

@@ -180,8 +180,25 @@ def test_a_large_shard_is_compressed_and_a_change_rounds_no_key_again():
     )
     keys /= np.linalg.norm(keys, axis=1, keepdims=True)
     exact, large = vectors.build(keys), vectors.build(keys, settings)
-    truth, found = (index.search(keys[:200], 10)[1] for index in (exact, vectors.for_search(large)))
+    truth, found = (vectors.searcher(index)(keys[:200], 10)[1] for index in (exact, large))
     assert (large.d, faiss.extract_index_ivf(large).code_size) == (21, 32)
     assert np.mean([len(set(a) & set(b)) for a, b in zip(truth, found, strict=True)]) > 9
     kept = large.reconstruct_n(0, 4000)[100:]
     assert np.array_equal(vectors.build(kept, settings, large).reconstruct_n(0, 3900), kept)
+
+
+@pytest.mark.parametrize("count", [0, 3, 500])
+def test_exact_keys_are_searched_and_stored_as_faiss_does(count):
+    keys, queries = (np.random.default_rng(n).normal(size=(n, 21)).astype("f") for n in (count, 40))
+    theirs = faiss.IndexFlatIP(21)
+    theirs.add(keys)
+    stored = faiss.serialize_index(theirs).tobytes()
+    assert vectors.to_bytes(vectors.build(keys)) == stored
+    ours = vectors.from_bytes(stored)
+    (scores, rows), (their_scores, their_rows) = vectors.searcher(ours)(queries, 5), theirs.search(queries, 5)
+    assert np.array_equal(rows, their_rows[:, :count])
+    assert np.allclose(scores, their_scores[:, :count], atol=1e-5)
+    odd = vectors.searcher(ours, np.arange(1, count, 2))(queries, count)[1]
+    assert [list(row) for row in odd] == [
+        [n for n in row if n % 2] for row in vectors.searcher(ours)(queries, count)[1]
+    ]

@@ -9,6 +9,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import matplotlib
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -325,3 +326,15 @@ def test_a_reply_that_only_listens_to_news_gets_no_quotes():
     assert not only_listens(listening, "He proposed! Can we marry on the ferry?")
     assert not only_listens("I'm sorry, you can't cancel it.", "I booked the wrong day.")
     assert not only_listens("I'm sorry. It is free to change.", "I booked the wrong day.")
+
+
+def test_a_follow_up_leans_on_the_last_exchange_and_every_encoder_has_a_say(tmp_path):
+    for name in ("kiwi", "plum"):
+        saved(tmp_path, f"{name} {name} costs little", f"{name}.txt")
+
+    def blind(texts, as_documents):
+        return np.ones((len(texts), 3), np.float32)
+
+    pages = Documents(Location.of(tmp_path), 60, blind, by_letters)
+    for name in ("kiwi", "plum"):
+        assert pages.find("and that?", "and that?", ["Hello", f"{name} {name}", "and that?"])[0].title == name

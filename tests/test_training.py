@@ -156,7 +156,7 @@ def test_no_training_example_gets_a_candidate_from_its_own_conversation(run):
 
     shard = Shard.load(stored.shards[0])
     for name, example in zip(shard.conversations, examples, strict=True):
-        own = {shard.keys.reconstruct(row).tobytes() for row, other in enumerate(shard.conversations) if other == name}
+        own = {shard.keys.matrix[row].tobytes() for row, other in enumerate(shard.conversations) if other == name}
         assert len(example["keys"]) == config.joint.candidates
         assert not own & {key.tobytes() for key in example["keys"]}
         assert not example["best"].startswith(f"{name}/")

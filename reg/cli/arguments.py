@@ -80,6 +80,9 @@ def build_parser() -> argparse.ArgumentParser:
     demo = command("demo", "train a small run on the bundled sample")
     demo.add_argument("--out", default="runs/demo", metavar="RUN", help="the run's folder (default: runs/demo)")
 
+    doctor = command("doctor", "check this machine or a cluster, and say how to mend what is wrong")
+    doctor.add_argument("--out", default="runs", metavar="FOLDER", help="the folder or URI for runs (default: runs)")
+
     preview = command("preview", "show how a corpus will be read")
     preview.add_argument("inputs", nargs="+", metavar="INPUT", help=inputs_help)
 
@@ -214,7 +217,7 @@ def build_parser() -> argparse.ArgumentParser:
         subparser.add_argument(
             "--tagger", metavar="NAME", help="fast (the default), accurate, ngrams, or a trained one's folder"
         )
-    for subparser in (demo, tag, score, train, tune, ablate, serve):
+    for subparser in (demo, doctor, tag, score, train, tune, ablate, serve):
         subparser.add_argument("--address", help="join this Ray cluster (default: RAY_ADDRESS, if it is set)")
         subparser.add_argument(
             "--executor",

@@ -8,7 +8,7 @@ from importlib import import_module
 from reg.cli.arguments import build_parser, join_assignments
 from reg.errors import InputError, JobError
 
-_MODULES = {"compare": "rating", "rate": "rating", "index": "index", "preview": "preview", "tour": "tour"}
+_MODULES = {"compare": "rating", "rate": "rating"} | {name: name for name in ("doctor", "index", "preview", "tour")}
 """The module of each command that is not in `commands`."""
 
 
@@ -50,6 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             if command := working_command(words, error):
                 print(f"This reads it, by a guess that `reg preview` lets you check:\n  {command}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except ModuleNotFoundError as error:
+        print(
+            f"reg: `reg {args.command}` needs {error.name}, which is not installed; run `make install`", file=sys.stderr
+        )
+        return 2
     except KeyboardInterrupt:
         resumable = args.command in ("demo", "tag", "score", "train", "tune", "ablate")
         print("\nreg: stopped; the same command resumes" if resumable else "", file=sys.stderr)

@@ -101,7 +101,7 @@ class Search(Section):
     quotes: int = Field(default=0, ge=0, le=5)
     """How many of those are quoted, in place of the generator's own account of them."""
     encoder: str | None = "intfloat/e5-small-v2"
-    """The sentence encoder for documents, which is downloaded on first use. If unset, the run's own."""
+    """A sentence encoder that searches documents beside the run's own. It is downloaded on first use."""
     min_similarity: float = Field(default=0.25, ge=-1, le=1)
     """A search has found nothing if every passage's cosines to the query and to the question are below this."""
     timeout_seconds: float = Field(default=3, gt=0, le=60)
@@ -174,7 +174,7 @@ class Llm(Section):
     """Sampling draws from the likeliest tokens that make up this share of the probability."""
     context_characters: PositiveInt = 12_000
     """The LLM reads this many characters from the end of a dialogue."""
-    passages: int = Field(default=3, ge=1, le=5)
+    passages: int = Field(default=5, ge=1, le=5)
     """How many of a search's best passages the LLM reads."""
     timeout_seconds: PositiveFloat = 600
     """How long a request to the LLM may take or, in a stream, how long it may fall silent."""

@@ -24,6 +24,7 @@ from reg.search.needs import need_of
 from reg.search.passages import Passage, Provider, Unavailable
 from reg.search.places import SearchSource
 from reg.search.queries import as_query, recent_context, redacted_context
+from reg.search.store import Embed
 from reg.search.web import Web
 
 MAX_PASSAGES = 5
@@ -50,21 +51,23 @@ class Grounder:
         self._providers: dict[SearchSource, Provider] = {}
 
     @cached_property
-    def _document_encoder(self) -> Encoder:
+    def encoders(self) -> list[Embed]:
+        """Those that search documents. Two miss different passages, so together they find more than either."""
+        encoders = [self._encoder]
         try:
             if name := self._config.search.encoder:
                 folder = HubModel(name).download()
-                return Encoder.pretrained(folder, _PASSAGE_TOKENS, "search.encoder").in_int8(Path(folder))
+                encoders.append(Encoder.pretrained(folder, _PASSAGE_TOKENS, "search.encoder").in_int8(Path(folder)))
         except InputError as error:
-            say(f"Documents are searched less well, with the run's own encoder: {error}")
-        return self._encoder
+            say(f"Documents are searched less well, with the run's own encoder alone: {error}")
+        return [partial(self._embed, encoder) for encoder in encoders]
 
     def provider(self, source: SearchSource) -> Provider:
         """Return the provider that searches `source`, creating it on first use."""
         if source not in self._providers:
             seconds = self._config.search.timeout_seconds
             self._providers[source] = (
-                Documents(source, seconds, self.embed) if isinstance(source, Location) else Web(source, seconds)
+                Documents(source, seconds, *self.encoders) if isinstance(source, Location) else Web(source, seconds)
             )
         return self._providers[source]
 
@@ -77,11 +80,14 @@ class Grounder:
             source_by_row.items(), dialogues, self._queries(dialogues), strict=True
         ):
             need = need_of(dialogue)
-            question = dialogue[-1]["content"] if self._config.search.query == "message" else need.question
+            is_bare = self._config.search.query == "message"
+            question = dialogue[-1]["content"] if is_bare else need.question
+            context = [] if is_bare else [message["content"] for message in dialogue]
             # A tuned generator has learnt when to search the web, and misses many questions about a user's documents.
             may_ask = self._query_writer is None or isinstance(source, Location)
             if query := query or (question if may_ask and need.probability >= self._config.search.min_need else ""):
-                searches[row] = self._pool.submit(self._grounded, drafts[row], question, query, self.provider(source))
+                provider = self.provider(source)
+                searches[row] = self._pool.submit(self._grounded, drafts[row], question, context, query, provider)
         return [searches.get(row) for row in range(len(drafts))]
 
     def _queries(self, dialogues: list[Dialogue]) -> Sequence[str | Callable[[], str]]:
@@ -95,7 +101,12 @@ class Grounder:
         return [""] * len(dialogues)
 
     def _grounded(
-        self, draft: Draft, question: str, pending_query: str | Callable[[], str], provider: Provider
+        self,
+        draft: Draft,
+        question: str,
+        context: list[str],
+        pending_query: str | Callable[[], str],
+        provider: Provider,
     ) -> Draft:
         """Return the draft with its search results, or marked as degraded if the search fails or finds nothing."""
         query = None
@@ -103,7 +114,7 @@ class Grounder:
         try:
             if not (query := as_query(pending_query if isinstance(pending_query, str) else pending_query())):
                 return draft
-            if passages := list(dict.fromkeys(provider.find(query, question))):
+            if passages := list(dict.fromkeys(provider.find(query, question, context))):
                 found = self._ranked(passages, query, question, keep_order=isinstance(provider, Documents))
         except (Unavailable, UpstreamError, OSError) as error:
             if str(error) not in self._reported_errors:
@@ -115,16 +126,16 @@ class Grounder:
 
     def _ranked(self, passages: list[Passage], query: str, question: str, keep_order: bool) -> list[Passage]:
         """Return the passages, best first, or none if they are all far from the query and from the question."""
-        passages = passages[:MAX_PASSAGES] if keep_order else passages
-        with self._model_lock:
-            vectors = self._encoder.embed_texts([query, question, *(passage.titled for passage in passages)])
-        cosines = vectors[2:] @ vectors[:2].T
-        is_near = cosines.max(axis=1) >= self._config.search.min_similarity
+        asked = self._embed(self._encoder, list(dict.fromkeys([query, question]))).T
         if keep_order:
-            return passages if is_near.any() else []
+            passages = passages[:MAX_PASSAGES]
+            nearness = ((self._embed(self._encoder, [passage.titled]) @ asked).max() for passage in passages)
+            return passages if any(cosine >= self._config.search.min_similarity for cosine in nearness) else []
+        cosines = self._embed(self._encoder, [passage.titled for passage in passages]) @ asked
+        is_near = cosines.max(axis=1) >= self._config.search.min_similarity
         order = np.argsort(_ORDER_WEIGHT * np.log1p(range(len(passages))) - cosines.mean(axis=1), kind="stable")
         return [passages[n] for n in order if is_near[n]][:MAX_PASSAGES]
 
-    def embed(self, texts: Sequence[str], as_documents: bool) -> np.ndarray:
+    def _embed(self, encoder: Encoder, texts: Sequence[str], as_documents: bool = False) -> np.ndarray:
         with self._model_lock:
-            return self._document_encoder.embed_texts(texts, as_documents)
+            return encoder.embed_texts(texts, as_documents)

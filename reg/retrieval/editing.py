@@ -237,7 +237,7 @@ class _IndexEdit:
         shard = Shard.load(self.run.shards[number], whole=True)
         dropped = np.array([name in drop for name in shard.conversations], dtype=bool)
         table = shard.exemplars.filter(~dropped)
-        matrix = shard.keys.reconstruct_n(0, len(dropped))[~dropped]
+        matrix = vectors.all_of(shard.keys)[~dropped]
         if keys is not None:
             table = pa.concat_tables([table, exemplars], promote_options="default")
             matrix = np.vstack([matrix, keys])

@@ -1,4 +1,4 @@
-"""The index of exemplars: FAISS shards, split by conversation, and the merge of their results."""
+"""The index of exemplars: shards, split by conversation, and the merge of their results."""
 
 import heapq
 import zlib
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-import faiss
 import numpy as np
 import pyarrow as pa
 
@@ -70,7 +69,7 @@ class Hit:
         return dict(self.shard.exemplars.slice(self.row, 1).to_pylist()[0], score=round(self.score, 4))
 
     def key(self) -> np.ndarray:
-        return np.asarray(self.shard.keys.reconstruct(self.row))
+        return np.asarray(self.shard.keys.reconstruct_batch([self.row])[0])
 
 
 class Found(NamedTuple):
@@ -90,9 +89,9 @@ class Finder(Protocol):
 
 
 class Shard:
-    """A part of the index: a table of exemplars, and a FAISS index with one key for each row."""
+    """A part of the index: a table of exemplars, and one key for each row."""
 
-    def __init__(self, exemplars: pa.Table, keys: faiss.Index) -> None:
+    def __init__(self, exemplars: pa.Table, keys: vectors.Keys) -> None:
         self.exemplars = exemplars
         self.keys = keys
         self.conversations: list[str] = exemplars["conversation_id"].to_pylist()
@@ -110,22 +109,22 @@ class Shard:
 
     def save(self, folder: Location) -> None:
         (folder / EXEMPLARS).write_table(self.exemplars)
-        (folder / KEYS).write_bytes(faiss.serialize_index(self.keys).tobytes())
+        (folder / KEYS).write_bytes(vectors.to_bytes(self.keys))
 
     @classmethod
     def load(cls, folder: Location, whole: bool = False) -> Self:
         """Load the columns that a search shows or, if `whole`, all of them."""
         columns = [name for name in (folder / EXEMPLARS).read_schema().names if whole or name not in _UNSHOWN]
-        keys = faiss.deserialize_index(np.frombuffer((folder / KEYS).read_bytes(), dtype=np.uint8))
+        keys = vectors.from_bytes((folder / KEYS).read_bytes())
         return cls((folder / EXEMPLARS).read_table(columns=columns), keys)
 
     @cached_property
-    def _search_index(self) -> faiss.Index:
-        return vectors.for_search(self.keys)
+    def _search_all(self) -> vectors.Search:
+        return vectors.searcher(self.keys)
 
     @cached_property
-    def _subset(self) -> Callable[[Where], vectors.Subset]:
-        return lru_cache(_CACHED_FILTERS)(partial(_subset, self.exemplars, self.keys))
+    def _search_some(self) -> Callable[[Where], vectors.Search]:
+        return lru_cache(_CACHED_FILTERS)(partial(_filtered_search, self.exemplars, self.keys))
 
     def search(self, queries: np.ndarray, k: int, exclude: Sequence[Excluded], where: Where = ()) -> list[list[Hit]]:
         """Return each query's best `k` exemplars that meet the filter, outside the conversations that it excludes."""
@@ -133,7 +132,7 @@ class Shard:
         depth = min(k + most_excluded, len(self.conversations))
         if not depth:
             return [[] for _ in queries]
-        all_scores, all_rows = (self._subset(where) if where else self._search_index).search(queries, depth)
+        all_scores, all_rows = (self._search_some(where) if where else self._search_all)(queries, depth)
         results = []
         for scores, rows, excluded in zip(all_scores, all_rows, exclude, strict=True):
             hits = [
@@ -145,8 +144,8 @@ class Shard:
         return results
 
 
-def _subset(exemplars: pa.Table, keys: faiss.Index, where: Where) -> vectors.Subset:
-    return vectors.Subset(keys, matching_rows(exemplars, where))
+def _filtered_search(exemplars: pa.Table, keys: vectors.Keys, where: Where) -> vectors.Search:
+    return vectors.searcher(keys, matching_rows(exemplars, where))
 
 
 class _HasScore(Protocol):

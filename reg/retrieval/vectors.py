@@ -1,116 +1,106 @@
-"""A shard's keys in FAISS: an exact index while they are few, and a clustered, 8-bit index beyond that."""
+"""A shard's keys: a plain matrix while they are few, and compressed by FAISS beyond that.
 
-import math
-from typing import Any
+FAISS is imported only for a compressed shard. On macOS it brings a second OpenMP runtime, which can crash torch's, so
+no shard is compressed there.
+"""
 
-import faiss
+import struct
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import Any, Protocol
+
 import numpy as np
 
 from reg.config.training import Retriever
+from reg.errors import InputError
 
-_TRAINING_KEYS_PER_LIST = 40
-_COPIED_ROWS = 10_000
-_COPIED_SHARE = 0.03
-_LANES = 16
-"""FAISS compares 8-bit keys with vector instructions, several times faster, only if this divides their width."""
+Search = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+"""Gives the best scores [queries, k] and their rows. Where there are fewer than `k`, it gives fewer or the row -1."""
 
-
-def build(keys: np.ndarray, config: Retriever | None = None, earlier: faiss.Index | None = None) -> faiss.Index:
-    """Build a FAISS index of the keys.
-
-    The clusters of `earlier` are reused where possible, so that editing a large shard trains nothing and quantises
-    no key twice.
-    """
-    index: faiss.Index
-    if config is None or len(keys) <= config.exact_up_to:
-        index = faiss.IndexFlatIP(keys.shape[1])
-    elif earlier is not None and (clusters := _clustered(earlier)) and clusters.nlist * 2 > _list_count(len(keys)):
-        index = faiss.clone_index(earlier)
-        index.reset()
-    else:
-        index = _train_index(keys, config.probes)
-    index.add(keys)
-    return index
+# An exact shard is stored as FAISS stores an IndexFlatIP: this tag, the width, the rows, two unused numbers, that it is
+# trained, its metric and the count of floats, and then the floats.
+_FLAT = b"IxFI"
+_FLAT_HEADER = struct.Struct("<4siqqq?iQ")
+_UNUSED = 2**20
+_SCORES_AT_ONCE = 2**22
 
 
-def for_search(index: faiss.Index) -> faiss.Index:
-    """Return a GPU copy of a clustered index if FAISS has a GPU, and otherwise the index itself."""
-    if _clustered(index) and faiss.get_num_gpus():
-        return faiss.index_cpu_to_gpu(faiss.StandardGpuResources(), 0, index)
-    return index
+class Keys(Protocol):
+    """The part of a FAISS index that both kinds have."""
+
+    @property
+    def d(self) -> int: ...
+
+    @property
+    def ntotal(self) -> int: ...
+
+    def reconstruct_batch(self, rows: Any, /) -> np.ndarray: ...
 
 
-class Subset:
-    """Searches only some rows of an index.
+class ExactKeys:
+    def __init__(self, matrix: np.ndarray) -> None:
+        self.matrix = np.ascontiguousarray(matrix, dtype=np.float32)
+        self.ntotal, self.d = matrix.shape
 
-    A few of a clustered index's rows are scattered over all its clusters, so they are copied out and all compared.
-    Many are searched in place, in more clusters than usual.
-    """
+    def reconstruct_batch(self, rows: Any) -> np.ndarray:
+        return np.asarray(self.matrix[rows])
 
-    def __init__(self, index: Any, rows: np.ndarray) -> None:
-        is_clustered = bool(clusters := _clustered(index))
-        self._owner = index  # the clusters live only as long as it does
-        self._index = index = clusters or index
-        self._rows = rows
-        self._copy: Any = None
-        if is_clustered and len(rows) <= max(_COPIED_ROWS, _COPIED_SHARE * index.ntotal):
-            self._copy = faiss.IndexScalarQuantizer(index.d, index.sq.qtype, faiss.METRIC_INNER_PRODUCT)
-            self._copy.sq, self._copy.is_trained = index.sq, True
-            self._copy.add(index.reconstruct_batch(rows))
-            return
-        is_wanted = np.zeros(index.ntotal, dtype=bool)
-        is_wanted[rows] = True
-        self._bits = np.packbits(is_wanted, bitorder="little")  # the selector holds only a pointer to it
-        self._selector = faiss.IDSelectorBitmap(len(self._bits), faiss.swig_ptr(self._bits))
-        self._probes = min(math.ceil(index.nprobe * index.ntotal / len(rows)), index.nlist) if is_clustered else None
-
-    def search(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return scores and rows as FAISS does, with the row -1 where there are fewer than `k`."""
-        queries = _padded(queries, self._index.d)
-        if self._copy is not None:
-            scores, found = self._copy.search(queries, k)
-            return scores, np.append(self._rows, -1)[found]
-        scores, found = self._search_in_place(queries, k, self._probes)
-        if self._probes and (found < 0).any():  # the rows lie in other clusters
-            return self._search_in_place(queries, k, self._index.nlist)
+    def search(self, queries: np.ndarray, k: int, rows: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Compare the queries with every key, or with those of `rows`. Of equal scores, the earlier row is first."""
+        rows = np.arange(self.ntotal) if rows is None else rows
+        k = min(k, len(rows))
+        scores, found = np.empty((len(queries), k), np.float32), np.empty((len(queries), k), np.int64)
+        step = max(_SCORES_AT_ONCE // max(self.ntotal, 1), 1)
+        for start in range(0, len(queries) if k else 0, step):
+            for number, row_scores in enumerate(queries[start : start + step] @ self.matrix.T, start):
+                wanted = row_scores[rows]
+                near = np.flatnonzero(wanted >= np.partition(wanted, -k)[-k])
+                best = near[np.argsort(-wanted[near], kind="stable")[:k]]
+                scores[number], found[number] = wanted[best], rows[best]
         return scores, found
 
-    def _search_in_place(self, queries: np.ndarray, k: int, probes: int | None) -> Any:
-        parameters: Any = faiss.SearchParametersIVF() if probes else faiss.SearchParameters()
-        parameters.sel = self._selector
-        if probes:
-            parameters.nprobe = probes
-        return self._index.search(queries, k, params=parameters)
+
+def build(keys: np.ndarray, config: Retriever | None = None, earlier: Keys | None = None) -> Keys:
+    """Index the keys. `earlier` is the index that this one replaces."""
+    if config is None or len(keys) <= config.exact_up_to or sys.platform == "darwin":
+        return ExactKeys(keys)
+    index: Keys = _compressed().build(keys, config.probes, None if isinstance(earlier, ExactKeys) else earlier)
+    return index
 
 
-def _clustered(index: faiss.Index) -> Any:
-    """Return the clustered index that this one is or wraps, or None if it is exact."""
-    found = faiss.try_extract_index_ivf(index)
-    return None if found is None else faiss.downcast_index(found)
+def all_of(keys: Keys) -> np.ndarray:
+    return keys.reconstruct_batch(np.arange(keys.ntotal))
 
 
-def _padded(matrix: np.ndarray, width: int) -> np.ndarray:
-    return np.pad(matrix, ((0, 0), (0, width - matrix.shape[1])))
+def searcher(keys: Keys, rows: np.ndarray | None = None) -> Search:
+    """Return a function that searches all the keys, or only those of `rows`."""
+    if isinstance(keys, ExactKeys):
+        return partial(keys.search, rows=rows)
+    search: Search = (_compressed().for_search(keys) if rows is None else _compressed().Subset(keys, rows)).search
+    return search
 
 
-def _list_count(key_count: int) -> int:
-    """Return the number of inverted lists (clusters) to use for this many keys."""
-    return max(min(4 * math.isqrt(key_count), key_count // _TRAINING_KEYS_PER_LIST), 1)
+def to_bytes(keys: Keys) -> bytes:
+    if not isinstance(keys, ExactKeys):
+        return bytes(_compressed().to_bytes(keys))
+    header = _FLAT_HEADER.pack(_FLAT, keys.d, keys.ntotal, _UNUSED, _UNUSED, True, 0, keys.matrix.size)
+    return header + keys.matrix.tobytes()
 
 
-def _train_index(keys: np.ndarray, probes: int) -> faiss.Index:
-    """Return an empty clustered, 8-bit index that is trained on the keys."""
-    width = math.ceil(keys.shape[1] / _LANES) * _LANES
-    lists = _list_count(len(keys))
-    # Quantising the keys themselves, not their residuals, gives equal levels equal scores.
-    # That matters because a requested level has a weight of ten, which would magnify any rounding error.
-    index = faiss.IndexIVFScalarQuantizer(
-        faiss.IndexFlatIP(width), width, lists, faiss.ScalarQuantizer.QT_8bit, faiss.METRIC_INNER_PRODUCT, False
-    )
-    index.cp.max_points_per_centroid = _TRAINING_KEYS_PER_LIST
-    index.nprobe = min(probes, lists)
-    index.make_direct_map()
-    remap = faiss.RemapDimensionsTransform(keys.shape[1], width, False)  # type: ignore[arg-type]
-    padding = faiss.IndexPreTransform(remap, index)
-    padding.train(keys)
-    return padding
+def from_bytes(data: bytes) -> Keys:
+    if not data.startswith(_FLAT):
+        index: Keys = _compressed().from_bytes(data)
+        return index
+    _, width, rows, *_ = _FLAT_HEADER.unpack_from(data)
+    # The copy aligns the floats, without which numpy multiplies them slowly.
+    return ExactKeys(np.frombuffer(data, "<f4", offset=_FLAT_HEADER.size).reshape(rows, width).copy())
+
+
+def _compressed() -> ModuleType:
+    try:
+        from reg.retrieval import compressed
+    except ModuleNotFoundError:
+        raise InputError("a compressed index needs FAISS; run: pip install faiss-cpu") from None
+    return compressed

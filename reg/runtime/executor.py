@@ -58,6 +58,10 @@ class Executor(ABC):
         """Call `function` on one worker of the pool, which on a single machine is this process."""
         return function()
 
+    def on_each_node(self, function: Callable[[], T]) -> list[T]:
+        """Call `function` once on each machine that runs workers."""
+        return [function()]
+
     def can_reach(self, files: Sequence[Location]) -> bool:
         """Return whether every worker sees the same files at these locations as this process does."""
         return True

@@ -13,12 +13,13 @@ from reg.runtime.progress import say
 @cache
 def usable_gpus() -> int:
     """Return how many GPUs work. If one is there but does not, say so once, since the CPU then does its work."""
-    if problem := _problem():
+    if problem := gpu_problem():
         say(f"Using the CPU, since {problem}")
     return torch.cuda.device_count() if not problem and torch.cuda.is_available() else 0
 
 
-def _problem() -> str | None:
+def gpu_problem() -> str | None:
+    """Return why a GPU that is there cannot be used, and how to mend that."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not torch.version.cuda:
         return None
     with warnings.catch_warnings(action="ignore"):

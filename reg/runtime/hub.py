@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, model_info, try_to_load_from_cache
 from tqdm import tqdm
 
 from reg.errors import InputError
@@ -25,9 +25,8 @@ class HubModel:
         if Path(self.name).is_dir():
             return self.name
         try:
-            cached = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
-            if isinstance(cached, str) and _is_complete(Path(cached).parent):
-                return str(Path(cached).parent)
+            if cached := self._cached():
+                return str(cached)
             folder = self._download_files()
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(
@@ -37,6 +36,17 @@ class HubModel:
         if not _is_complete(folder):
             raise InputError(f"{self.name}: has no safetensors weights or no tokenizer; name another model")
         return str(folder)
+
+    def availability(self) -> str:
+        """Say whether the model is here or can be downloaded, or raise the hub's error. No weights are fetched."""
+        if Path(self.name).is_dir() or self._cached():
+            return "on this machine"
+        get_hf_file_metadata(hf_hub_url(self.name, "config.json", revision=self.revision))
+        return "can be downloaded"
+
+    def _cached(self) -> Path | None:
+        config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+        return Path(config).parent if isinstance(config, str) and _is_complete(Path(config).parent) else None
 
     def _download_files(self) -> Path:
         """Fetch a file at a time, as transformers does, which more mirrors allow than a snapshot. Weights come last."""

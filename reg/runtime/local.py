@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from joblib import cpu_count
@@ -15,6 +16,8 @@ from reg.runtime.workers import Node, WorkerPool, limit_threads, pool_on_one_mac
 
 class LocalExecutor(Executor):
     def free_nodes(self) -> list[Node]:
+        if not find_spec("torch"):  # an install for scoring alone
+            return [Node(cpu_count())]
         from reg.runtime.gpus import usable_gpus
 
         return [Node(cpu_count(), usable_gpus())]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Literal
 
 from reg.errors import InputError
@@ -34,7 +35,8 @@ class Placement:
         return address if address and address != "local" else None
 
     def uses_ray(self, is_large: bool) -> bool:
-        return self.executor == "ray" or (self.executor == "auto" and bool(is_large or self.address or self.cluster))
+        gains = is_large and find_spec("ray")  # an install for scoring alone has none
+        return self.executor == "ray" or (self.executor == "auto" and bool(gains or self.address or self.cluster))
 
     @contextmanager
     def open(self, input_bytes: int, workers: int = 1, wait_seconds: float = 30) -> Iterator[Executor]:

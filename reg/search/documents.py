@@ -3,6 +3,7 @@
 import re
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from statistics import fmean
 
@@ -19,6 +20,7 @@ from reg.search.store import Embed, Store
 FOUND = 8
 _RANKED = 30
 _WORDS_WEIGHT = 0.02
+_LAST_EXCHANGE_WEIGHT = 0.5
 _STEM_LETTERS = 5
 _FUSION_OFFSET = 3
 """The constant of reciprocal rank fusion. A low one trusts each ranking's first places."""
@@ -58,23 +60,23 @@ def _no_text(location: Location) -> InputError:
 class Documents:
     """A search provider for a folder or a file of documents."""
 
-    def __init__(self, location: Location, timeout_seconds: float, embed: Embed) -> None:
+    def __init__(self, location: Location, timeout_seconds: float, *encoders: Embed) -> None:
         self._location = location
         self._timeout_seconds = timeout_seconds
         self._next_refresh = 0.0
         self._worker = ThreadPoolExecutor(1)
         self._last_ended: Future | None = None
         self._unreadable: dict[str, str] = {}
-        self.store = Store(f"{location.filesystem.type_name} {location.path}", embed)
+        self.store = Store(f"{location.filesystem.type_name} {location.path}", encoders)
         skipped = self._refresh(strict=True)
         if not len(self.store):
             raise _no_text(location)
         if skipped:
             say(f"Searching {len(self.store.stamps()):,} files, and passing over {skipped:,} of other kinds")
 
-    def find(self, query: str, question: str = "") -> list[Passage]:
-        """Search for both arguments, since a small model's query may lose a detail or misspell a name."""
-        search = self._worker.submit(self._find, query, question or query)
+    def find(self, query: str, question: str = "", context: Sequence[str] = ()) -> list[Passage]:
+        """Search for the query and the question, since a small model's query may lose a detail or misspell a name."""
+        search = self._worker.submit(self._find, query, question or query, context)
         search.add_done_callback(self._note_end)
         while True:  # Searches take turns, so the time limit is on a standstill, not on the length of the queue.
             ended = self._last_ended
@@ -88,14 +90,18 @@ class Documents:
         if not search.cancelled():
             self._last_ended = search
 
-    def _find(self, query: str, question: str) -> list[Passage]:
+    def _find(self, query: str, question: str, context: Sequence[str]) -> list[Passage]:
         if time.monotonic() > self._next_refresh:
             self._refresh(strict=False)
         if not (words := re.findall(r"\w+", f"{question} {query}".lower())):
             return []
         keywords = [word for word in words if word not in ENGLISH_STOP_WORDS] or words
+        weights: dict[str, float] = defaultdict(float, {question: 1})
+        if context[:-1]:
+            weights[context[-1]] += 1
+            weights[" ".join(context[-3:-1])] += _LAST_EXCHANGE_WEIGHT
         fused: dict[Passage, float] = defaultdict(float)
-        for rank, passage in enumerate(self.store.passages(self.store.by_meaning(question, _RANKED))):
+        for rank, passage in enumerate(self.store.passages(self.store.by_meaning(weights, _RANKED))):
             fused[passage] += 1 / (_FUSION_OFFSET + rank)
         # People use their own words, so a match of a few of them says little, and a match of most says much.
         for rank, passage in enumerate(self.store.passages(self.store.by_words(keywords[-_MAX_WORDS:], _RANKED))):

@@ -1,7 +1,7 @@
 """Splitting a document into passages short enough for a small generator, and the interface of a search provider."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 MAX_WORDS = 70
@@ -27,10 +27,11 @@ class Unavailable(Exception):
 
 
 class Provider(Protocol):
-    def find(self, query: str, question: str = "") -> list[Passage]:
+    def find(self, query: str, question: str = "", context: Sequence[str] = ()) -> list[Passage]:
         """Return matching passages, best first.
 
-        Several threads call this at once. The user's `question` must not leave the process.
+        Several threads call this at once. The user's `question`, and the messages of the `context` that ends with it,
+        must not leave the process.
         """
 
 

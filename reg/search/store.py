@@ -2,7 +2,7 @@
 
 import hashlib
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
@@ -33,10 +33,10 @@ _LOCK_SECONDS = 3600
 class Store:
     """Several processes may share one. Each is used from one thread at a time."""
 
-    def __init__(self, identity: str, embed: Embed) -> None:
-        """`identity` names the documents. The vector of a fixed text names the encoder."""
-        self._embed = embed
-        probe = np.sign(embed(["probe"], False)[0][:16].round(2)).astype(int).tolist()
+    def __init__(self, identity: str, encoders: Sequence[Embed]) -> None:
+        """`identity` names the documents. The vector of a fixed text names an encoder."""
+        self._encoders = encoders
+        probe = [np.sign(embed(["probe"], False)[0][:16].round(2)).astype(int).tolist() for embed in encoders]
         name = hashlib.sha256(f"{FORMAT} {identity} {probe}".encode()).hexdigest()[:16]
         try:
             (folder := pooch.os_cache("reg") / "search").mkdir(0o700, parents=True, exist_ok=True)
@@ -69,7 +69,8 @@ class Store:
         digests = [hashlib.sha256(passage.titled.encode()).digest()[:16] for passage in passages]
         new = [n for n, digest in enumerate(digests) if digest not in vectors]
         for rows in (new[start : start + 1024] for start in range(0, len(new), 1024)):
-            embedded = self._embed([passages[n].titled for n in rows], True).astype(np.float16)
+            texts = [passages[n].titled for n in rows]
+            embedded = np.hstack([embed(texts, True) for embed in self._encoders]).astype(np.float16)
             vectors |= {digests[n]: vector.tobytes() for n, vector in zip(rows, embedded, strict=True)}
         [first] = self._db.execute("SELECT coalesce(max(id), 0) + 1 FROM vectors").fetchone()
         self._db.execute("INSERT INTO files VALUES (?, ?, ?, ?)", (name, stamp, first, first + len(passages) - 1))
@@ -98,12 +99,17 @@ class Store:
         query = " OR ".join(term for term, is_kept in zip(terms, affordable, strict=True) if is_kept)
         return [row for [row] in self._db.execute(_BEST, (query, count))] if query else []
 
-    def by_meaning(self, text: str, count: int) -> list[int]:
-        """Return the ids of the passages whose vectors are nearest to the text's."""
+    def by_meaning(self, weights: Mapping[str, float], count: int) -> list[int]:
+        """Return the ids of the passages that are nearest to the weighted texts, by all the encoders."""
         ids, vectors = self._vectors()
         if not (count := min(count, len(ids))):
             return []
-        distances = -np.einsum("ij,j->i", vectors, self._embed([text], False)[0])  # BLAS would wake a pool of threads
+        distances, start = np.zeros(len(ids)), 0
+        for embed in self._encoders:
+            query = np.array(list(weights.values()), np.float32) @ embed(list(weights), False)
+            own = vectors[:, start : (start := start + len(query))]
+            nearness = np.einsum("ij,j->i", own, query)  # BLAS would wake a pool of threads
+            distances -= nearness / (nearness.std() or 1)  # each encoder's cosines have their own spread
         nearest = np.argpartition(distances, count - 1)[:count]
         return list(ids[nearest[np.argsort(distances[nearest], kind="stable")]].tolist())
 

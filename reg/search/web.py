@@ -1,6 +1,7 @@
 """Searching the web through a SearXNG instance. Only its snippets are read: no result's address is ever fetched."""
 
 import asyncio
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -30,7 +31,7 @@ class Web:
         self._url = url
         self._timeout_seconds = timeout_seconds
 
-    def find(self, query: str, question: str = "") -> list[Passage]:
+    def find(self, query: str, question: str = "", context: Sequence[str] = ()) -> list[Passage]:
         loop = asyncio.new_event_loop()  # asyncio.run would wait for a hung name lookup, past the deadline
         try:
             results = _Answer.model_validate_json(loop.run_until_complete(self._fetch(query))).results

@@ -51,13 +51,18 @@ class RayExecutor(Executor):
             return self._allocator.allocate(workers, threads, gpu)
         return pool_on_one_machine(self.nodes()[0], workers, threads, gpu)
 
+    def on_each_node(self, function: Callable[[], T]) -> list[T]:
+        if not self.is_cluster:
+            return [function()]
+        if not any(node.cores for node in self.nodes()):
+            self.allocate(1)  # a cluster that scales from nothing has no node to ask yet
+        return tasks.on_each_node(function)
+
     def can_reach(self, files: Sequence[Location]) -> bool:
         if not self.is_cluster:
             return True
-        if not any(node.cores for node in self.nodes()):
-            self.allocate(1)  # a cluster that scales from nothing has no node to ask yet
         sizes = [file.size() for file in files]
-        return all(tasks.on_each_node(lambda: _has_sizes(files, sizes)))
+        return all(self.on_each_node(lambda: _has_sizes(files, sizes)))
 
     def map(self, functions: Sequence[Callable[[], T]]) -> list[T]:
         return self.retry(lambda: tasks.run_tasks(functions, self.allocate(1, 1)))

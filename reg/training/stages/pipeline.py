@@ -2,13 +2,16 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Self
 
 from reg.attributes.tagger_model import NAMES, TaggerModel
 from reg.config.schema import Config
+from reg.errors import InputError
 from reg.generation.engines.ctranslate2_engine import convert
 from reg.generation.generator import Generator
 from reg.retrieval.encoder import Encoder
@@ -53,17 +56,25 @@ def train(config: Config, out: str, placement: Placement, reporter: Reporter | N
     return Run.open(workspace.run)
 
 
-def pretrained_models(config: Config) -> dict[str, Generator | Encoder]:
-    """Load the pretrained models that training starts from, keyed by their paths in the work folder."""
-    models: dict[str, Generator | Encoder] = {
-        "refresh-0/retriever": Encoder.pretrained(config.retriever.model, config.retriever.context_tokens),
+def store_pretrained(config: Config, work: Location) -> dict[str, str]:
+    """Save the models that training starts from in the work folder, one at a time, and return their terms."""
+    retriever = config.retriever
+    loaders: dict[str, Callable[[], Generator | Encoder]] = {
+        "refresh-0/retriever": partial(Encoder.pretrained, retriever.model, retriever.context_tokens)
     }
-    if config.task == "retriever":
-        return models
-    models["g1/start/generator"] = Generator.pretrained("g1.model", config.g1.model, config.seed)
-    if config.joint.model:
-        models["joint/start/generator"] = Generator.pretrained("joint.model", config.joint.model, config.seed)
-    return models
+    for stage, name in {"g1": config.g1.model, "joint": config.joint.model}.items():
+        if name and config.task == "replies":
+            loaders[f"{stage}/start/generator"] = partial(Generator.pretrained, f"{stage}.model", name, config.seed)
+    for path, load in loaders.items():
+        (work / path).delete()  # an interrupted attempt may have named another model
+        with (work / path).uploaded() as folder:
+            load().save(folder)
+    return {name: licence_of(name) for name in _starting_models(config)}
+
+
+def _starting_models(config: Config) -> list[str]:
+    generators = (config.g1.model, config.joint.model) if config.task == "replies" else ()
+    return [name for name in (*generators, config.retriever.model) if name]
 
 
 def tagger_for(config: Config, data: Dataset) -> TaggerModel:
@@ -85,12 +96,12 @@ class Pipeline(Stages):
         """The pipeline that runs the stages shared with its branches."""
         self.data = Dataset.read(config.data, config.seed, workspace.read, executor)
         workspace.check(config, self.data.fingerprint)
-        models = {} if workspace.done("start") else pretrained_models(config)
         self.tagger = tagger_for(config, self.data)
         say(self.data.summary)
         self.allocate()
+        terms = workspace.result("start") if workspace.done("start") else self._store_pretrained()
         self.run_id = workspace.begin(config, self.data.fingerprint)
-        self.terms = self.data.terms | workspace.run_once("start", partial(self._store_pretrained, models))
+        self.terms = self.data.terms | workspace.run_once("start", lambda: terms)
 
         self.g1_steps = self.steps(config.g1)
         self.joint_steps = self.steps(config.joint)
@@ -162,14 +173,13 @@ class Pipeline(Stages):
         }
         self.publish(parts, last.index, facts, history, reporter)
 
-    def _store_pretrained(self, models: dict[str, Generator | Encoder]) -> dict[str, str]:
-        """Save the pretrained models in the run's storage, so that no worker needs the hub, and return their terms."""
-        while models:
-            name, model = models.popitem()
-            with (self.workspace / name).uploaded() as folder:
-                model.save(folder)
-        generators = (self.config.g1.model, self.config.joint.model) if self.config.task == "replies" else ()
-        return {name: licence_of(name) for name in (*generators, self.config.retriever.model) if name}
+    def _store_pretrained(self) -> dict[str, str]:
+        """Have a worker store the starting models. The driver does it if only it has their folder, or the hub."""
+        store = partial(store_pretrained, self.config, self.workspace.work)
+        if self.executor.is_cluster and not any(Path(name).is_dir() for name in _starting_models(self.config)):
+            with suppress(InputError):
+                return self.executor.retry(lambda: self.executor.call(store, self.allocate()))
+        return store()
 
     def _refresh(self, pairs: Location, snapshot: Location) -> None:
         refresh(self.config, pairs, snapshot, self.sizes, self.executor, self.allocate)

@@ -17,7 +17,7 @@ from reg.generation.affect import read_lexicon, save_offsets, word_offsets
 from reg.generation.generator import Generator, load_prompts
 from reg.generation.vocabulary import add_emotion_tokens
 from reg.reply.choosing import MESSAGE_TOKENS
-from reg.retrieval import scoring
+from reg.retrieval import scoring, vectors
 from reg.retrieval.index import Shard, to_matrix
 from reg.retrieval.planner import Planner
 from reg.run.layout import EXEMPLARS, KEYS, Layout
@@ -143,5 +143,5 @@ class _ShardRater:
     def __call__(self, number: int) -> None:
         shard = Shard.load(self._old[number], whole=True)
         rated = self._affect_model.add_columns(shard.exemplars.select(["reply"]))
-        keys = scoring.with_emotions(shard.keys.reconstruct_n(0, len(rated)), rated)
+        keys = scoring.with_emotions(vectors.all_of(shard.keys), rated)
         Shard.build(shard.exemplars, keys, self._config).save(self._new[number])
