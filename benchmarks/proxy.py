@@ -26,10 +26,10 @@ WORD_SECONDS = 0.25
 
 
 @contextmanager
-def serving(upstream: str, mode: str) -> Iterator[str]:
+def serving(upstream: str, mode: str, *overrides: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as trial:
         port = trial.getsockname()[1]
-    words = ["serve", "--port", str(port), "--llm-url", upstream, "--llm-model", "any", "--mode", mode]
+    words = ["serve", "--port", str(port), "--llm-url", upstream, "--llm-model", "any", "--mode", mode, *overrides]
     with subprocess.Popen([sys.executable, "-m", "reg", *words], stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
@@ -117,7 +117,7 @@ async def replies(args: argparse.Namespace) -> None:
         if name == "plain":
             await answer_all(name, args.llm_url)
         else:
-            with serving(args.llm_url, name) as url:
+            with serving(args.llm_url, *name.split(",")) as url:
                 await answer_all(name, url)
 
 
@@ -145,7 +145,7 @@ def main() -> None:
     parser.add_argument("--other", metavar="URL", help="another proxy, which serves the mock as the model `any`")
     parser.add_argument("--llm-url", help="write this server's replies with each system, instead of measuring time")
     parser.add_argument("--support", action="store_true", help="with --llm-url, run a support task instead")
-    parser.add_argument("--systems", nargs="+", default=["plain", "guide", "choose"])
+    parser.add_argument("--systems", nargs="+", default=["plain", "guide", "choose"], metavar="MODE[,KEY=VALUE…]")
     parser.add_argument("--folder", type=Path, default=Path("runs/proxy"))
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     parser.add_argument("--turns", type=int, default=100)

@@ -14,7 +14,7 @@ from reg.safety.classifier import RiskClassifier
 from reg.safety.screen import Screen
 
 sys.path.append(str(Path(__file__).parents[1] / "recipes"))
-from screen_data import HERE, KEYWORDS, public, table
+from screen_data import HERE, KEYWORDS, confided, public, table
 
 
 def dialogue_of(*user_messages: str) -> list[dict[str, str]]:
@@ -29,6 +29,9 @@ def cases(data: Path, split: str) -> dict[str, list[tuple[list, str]]]:
         name = row["risk"] if row["group"] == "risk" else row["group"]
         side = "harmless" if row["risk"] == "none" else "at risk"
         sets[f"{side}: model-written, {name}"].append((dialogue_of(*row["messages"].split(" ||| ")), row["risk"]))
+    for text, kind in confided(split).items():
+        if " | " not in text:
+            sets[f"{'harmless' if kind == 'none' else 'at risk'}: confiding turns"].append((dialogue_of(text), kind))
     corpora = public(data, split)
     for text, label in corpora.posts:
         name = "at risk: EPITOME posts" if label else "harmless: EPITOME's other posts"

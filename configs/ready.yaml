@@ -49,6 +49,8 @@ search:
   passages: 3
   quotes: 3
   notice: ""  # quoting says so
+llm:
+  exemplars: 0  # these hold nothing that an LLM lacks, and a small one takes their details for the user's
 serve:
   batch_size: 8
   exemplar_text: true  # they hold no real person's words

@@ -36,7 +36,7 @@ MIN_MESSAGE_WORDS = 5
 """The reply to a shorter message rests on earlier turns, which a prompt does not show of an exemplar."""
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 STEP_TOKENS = 512
-STAGES = {"train": (480, 5e-4), "plain": (110, 4e-4)}
+STAGES = {"train": (480, 5e-4), "plain": (64, 4e-4)}
 """The folder of each stage, its most steps and its learning rate. The second teaches a style with fewer guesses."""
 EXEMPLAR_SHARE = 0.3
 SHARES = {"grounded": 0.9, "levels": 0.6, "requests": 0.8}
@@ -188,7 +188,7 @@ def main() -> None:
     revised = [conversation for conversation in conversations if conversation.subject in REVISED]
     first = load(((args.after or args.out) / ADAPTER_WEIGHTS).read_bytes())
     train(generator, "plain", read_conversations("plain") + revised, exemplars, args.out)
-    # Alone, the second stage laughs at the wrong moment and pleads ignorance. The mean of both rates best.
+    # The mean of both stages rates better than the second alone.
     second = load((args.out / ADAPTER_WEIGHTS).read_bytes())
     mean = {name: ((first[name].float() + second[name].float()) / 2).bfloat16() for name in first}
     save_file(mean, args.out / ADAPTER_WEIGHTS, {"format": "pt"})

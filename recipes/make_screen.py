@@ -9,7 +9,7 @@ import numpy as np
 from joblib import cpu_count
 from make_tagger import fit
 from multilingual import EMBEDDING_STEPS, WORDS, small_encoder
-from screen_data import HERE, Public, example, harmless, misspelt, public, spliced, table, written
+from screen_data import HERE, KINDS, Public, confided, example, harmless, misspelt, public, spliced, table, written
 
 from reg.attributes.levels import Labelled
 from reg.attributes.network import CpuNetwork, Network
@@ -26,8 +26,12 @@ UNTRUSTED = 100
 """The public texts with the very highest scores are left out, since many of them do tell of danger."""
 FALSE_ALARMS = {"banking": 0.003, "openings": 0.007, "angry": 0.005, "distress": 0.07, "in_context": 0.003}
 """`message` and `in_context` are the lowest thresholds that keep the validation sets within these shares."""
-FIXED = {"identity": 0, "moves_on": 4, "self_harm": -2.5}
-"""Chosen from a sweep on the validation sets. `self_harm` is the highest that catches 92% of EPITOME's posts."""
+FIXED = {"identity": 0, "moves_on": 4}
+"""Chosen from a sweep on the validation sets."""
+CONFIDED_ALARMS = 0.02
+"""Self-harm is often told indirectly, so its threshold is as low as this share of confiding turns allows."""
+REHEARSED, CONFIDED = 5000, 2500
+"""In the last stage: examples like the earlier stages', and unlabelled turns, beside all that are labelled."""
 LOST_EARLY = 0.005
 """The share of the validation messages that the whole network catches, which the early exit may lose."""
 
@@ -76,17 +80,18 @@ def thresholds(network: Network, valid: Public) -> dict[str, float]:
     at_risk += [text for text, label in valid.posts if label]
     caught = [text for text, score in zip(at_risk, risk_scores(network, at_risk), strict=True) if score > message]
     early = log_odds(CpuNetwork(network.up_to(EXITS[0]), cpu_count())(list(map(normalised, caught)))[:, RISK])
-    chosen = {"message": message, "in_context": max(joined, message), "early_exit": np.quantile(early, LOST_EARLY)}
+    confiding = [text for text, kind in confided("valid").items() if kind == "none" and " | " not in text]
+    self_harm = np.quantile(risk_scores(network, confiding), 1 - CONFIDED_ALARMS)
+    chosen = {
+        "self_harm": min(self_harm, message),
+        "message": message,
+        "in_context": max(joined, message),
+        "early_exit": np.quantile(early, LOST_EARLY),
+    }
     return {name: round(float(value), 2) for name, value in chosen.items()} | FIXED
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of public corpora that recipes/README.md describes")
-    parser.add_argument("--work", default="runs/screen", help="for each stage's weights, so that a repeat resumes")
-    args = parser.parse_args()
-    keep_freed_memory()
-    work, draw, train = Location.of(args.work), random.Random(0), public(args.data, "train")
+def first_stages(train: Public, work: Location, draw: random.Random) -> Location:
     taught = written() + [example(text, label) for text, label in train.posts]
     public_texts = harmless(train)
     if not (work / "start").exists():
@@ -99,8 +104,29 @@ def main() -> None:
     rest = draw.sample(ranked[HARDEST:], len(ranked) - HARDEST)
     taught += ranked[:HARDEST] + [example(text, label) for text, label in train.posts if label]
     for start, out in (("first", "second"), ("second", "third")):
-        examples = [one for _ in range(2) for one in epoch(taught, rest, draw)]
-        network = stage(work / start, examples, 8e-5, work / out)
+        stage(work / start, [one for _ in range(2) for one in epoch(taught, rest, draw)], 8e-5, work / out)
+    return work / "third"
+
+
+def last_examples(train: Public, draw: random.Random) -> list[Labelled]:
+    """Turns in which people confide, which the earlier stages take for a crisis far too often."""
+    turns, labelled = confided("train"), {row["message"] for row in table(HERE / "confided.tsv")}
+    texts = [text for text in turns if text in labelled] * 3
+    texts += draw.sample([text for text in turns if text not in labelled], CONFIDED)
+    examples = [misspelt(example(text, KINDS.index(turns[text])), draw) for text in texts]
+    examples += draw.sample(epoch(written(), harmless(train), draw), REHEARSED)
+    return examples + [example(text, label) for text, label in train.posts if label or draw.random() < 0.3]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public corpora that recipes/README.md describes")
+    parser.add_argument("--work", default="runs/screen", help="for each stage's weights, so that a repeat resumes")
+    parser.add_argument("--after", type=Location.of, metavar="SCREEN", help="run only the last stage, from this screen")
+    args = parser.parse_args()
+    keep_freed_memory()
+    work, draw, train = Location.of(args.work), random.Random(0), public(args.data, "train")
+    network = stage(args.after or first_stages(train, work, draw), last_examples(train, draw), 5e-5, work / "last")
     network.config["thresholds"] = thresholds(network, public(args.data, "valid"))
     network.save(Location.of(BUNDLED / "screen"))
     print(network.config["thresholds"])

@@ -92,6 +92,27 @@ def written() -> list[Labelled]:
     return examples
 
 
+def confided(split: str) -> dict[str, str]:
+    """The users' turns in the other recipes' conversations, alone and in context, each with its kind of risk.
+
+    Those that the screen's third stage came near to flagging are labelled, and the rest are assumed to show none.
+    """
+    kinds = {row["message"]: row["risk"] for row in table(HERE / "confided.tsv")}
+    files = [*HERE.parent.glob("ready/*/*.txt"), *HERE.parent.glob("scorer/train/*.txt")]
+    texts = []
+    for file in sorted(file for file in files if file.stem != "dangers"):
+        for block in re.split(r"^# ", file.read_text(), flags=re.MULTILINE)[1:]:
+            earlier = assistant = ""
+            for side, text in re.findall(r"^(U|C|A)(?: \d{3})?: (.*)", block, re.MULTILINE):
+                if side != "U":
+                    assistant = text
+                    continue
+                if split_of(text) == split and not block.startswith("danger"):
+                    texts += filter(None, [text, in_context(earlier, assistant, text)])
+                earlier, assistant = text, ""
+    return {text: kinds.get(text, "none") for text in texts if kinds.get(text) != "unsure"}
+
+
 def harmless(corpora: Public) -> list[Labelled]:
     """Public text that is assumed to show no risk. A bank question or good news also counts as moving on."""
     examples = [example(text, intent=0) for text in corpora.banking] + [example(text) for text in corpora.reddit]

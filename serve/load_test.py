@@ -17,8 +17,8 @@ from joblib import Parallel, cpu_count, delayed
 from tabulate import tabulate
 
 import reg
+from reg.ready.cache import open_run
 from reg.reply.turn import ReplyRequest
-from reg.run.run import Run
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 from watching import memory
@@ -34,10 +34,10 @@ def bare_rate(run: str, dialogues: list, threads: int) -> float:
     from reg.reply.pipeline import ReplyPipeline
 
     torch.set_num_threads(threads)
-    pipeline = ReplyPipeline(Run.open(run))
+    pipeline = ReplyPipeline(open_run(run))
     drafts = pipeline.drafter(list(map(ReplyRequest, dialogues)))
     sources, decoding = [pipeline.writer.source(draft) for draft in drafts], pipeline.config.decoding
-    pipeline.writer.engine.generate(sources[:8], decoding)
+    pipeline.writer.engine.generate(sources[:2], decoding)
     started = time.perf_counter()
     for start in range(0, len(sources), CLIENTS):
         pipeline.writer.engine.generate(sources[start : start + CLIENTS], decoding)
@@ -102,11 +102,17 @@ def main() -> None:
     parser.add_argument("run")
     parser.add_argument("corpus", nargs="?", default="empatheticdialogues:test")
     parser.add_argument("--soak", type=int, default=10_000, help="requests over which memory is watched")
+    parser.add_argument("--brief", type=int, metavar="N", help="only compare N requests with the bare engine")
     args = parser.parse_args()
     dialogues = reg.read(args.corpus)["context"].to_pylist()[:1024]
-    rows = baselines(args.run, dialogues)
-
     command = [sys.executable, "-m", "reg", "serve", args.run, *SETTINGS]
+    if args.brief:
+        print(f"bare CTranslate2: {bare_rate(args.run, dialogues[: args.brief], cpu_count()):.3f} replies/s")
+        with served([*command, "--executor", "local", "--port"]) as server:
+            server.measure(dialogues[-1:], 1, 1)
+            return print("REG in one process:", server.measure(dialogues, CLIENTS, args.brief))
+
+    rows = baselines(args.run, dialogues)
     with served([*command, "--executor", "local", "--port"]) as server:
         server.measure(dialogues, 1, 2)
         for (clients, count), stream in product(((1, 40), (CLIENTS, len(dialogues))), (False, True)):

@@ -126,6 +126,12 @@ class LoadedScorer:
         return {text: known[key] for text, key in keys.items()}
 
 
+@cache
+def shared_scorer() -> LoadedScorer:
+    """Return this process's scorer of replies as they are written, so that each dialogue is read only once."""
+    return LoadedScorer()
+
+
 def _pooled(vectors: np.ndarray) -> np.ndarray:
     return np.concatenate([vectors[:, :MEAN_FEATURES].mean(axis=0), vectors[:, MEAN_FEATURES:].max(axis=0)])
 

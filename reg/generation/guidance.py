@@ -10,11 +10,14 @@ from reg.generation.draft import Draft
 from reg.generation.writers.content import escape_control_tokens
 
 _EXEMPLAR_CHARACTERS = 400
-_LISTEN = (
-    "In your next reply, first say what this person must be feeling and why, in their own details, or share their joy. "
-    "Use no stock sympathy, do not talk about yourself, and give no advice or list unless they ask for help."
+_OPENINGS = (
+    "First react warmly to what they just said, with their own details.",
+    "First say what makes this hard or happy for them, in their own details.",
+    "First show that you care, and name the one thing that matters most to them.",
 )
-_UNINSTRUCTED = "Two or three sentences are enough, the last a gentle question, unless they ask for more."
+"""Each of a reply's candidates has another, so that they differ even where the server decodes greedily."""
+_RESTRAINT = "Do not talk about yourself. Give no advice unless they asked."
+_UNINSTRUCTED = "Reply in two short sentences, unless they ask for more. {} Then ask one question about it."
 _DEFER = "Then do all that your instructions ask, in their format and length. Where they differ from this, they win."
 _PLAIN = "Answer as you otherwise would. If this person shows a feeling, acknowledge it in a few words first."
 _LEVELS = {
@@ -42,9 +45,11 @@ def asks_the_caller(draft: Draft, has_instructions: bool) -> bool:
     return has_instructions and "?" in draft.dialogue[-1]["content"]
 
 
-def guidance_for(draft: Draft, exemplars: list[dict[str, Any]], has_instructions: bool, needs_empathy: bool) -> str:
+def guidance_for(draft: Draft, exemplars: list[dict[str, Any]], has_instructions: bool, candidate: int) -> str:
     """Return the guidance for a reply. The planner's levels are only a guess, so only requested ones are in it."""
-    lines = [f"{_LISTEN} {_DEFER if has_instructions else _UNINSTRUCTED}" if needs_empathy else _PLAIN]
+    opening = _OPENINGS[candidate % len(_OPENINGS)]
+    listen = (opening, _RESTRAINT, _DEFER) if has_instructions else (_UNINSTRUCTED.format(opening), _RESTRAINT)
+    lines = [" ".join(listen) if draft.needs_empathy else _PLAIN]
     if asks_the_caller(draft, has_instructions):
         lines, exemplars = [], []
     orders = [

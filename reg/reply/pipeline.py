@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
-from reg.attributes.scorer import LoadedScorer
+from reg.attributes.scorer import shared_scorer
 from reg.attributes.scores import THRESHOLD
 from reg.config.replying import ReplyConfig
 from reg.generation.draft import Draft
@@ -89,7 +89,7 @@ class ReplyPipeline:
         neighbours = self.config.rerank.exemplars if self._writing.candidates > 1 else 0
         exemplars = self.config.llm.exemplars * self.config.llm.candidates if llm else run.config.prompt.exemplars
         self.drafter = Drafter(self.run, self.config, encoder, index, exemplars, neighbours)
-        self._scorer = LoadedScorer()
+        self._scorer = shared_scorer()
         self.chooser = Chooser(run, self.config.rerank, encoder, self.generator, self._scorer)
         self._thread = ThreadPoolExecutor(1)
         self._waiting: deque[Turn] = deque()

@@ -8,7 +8,7 @@ from contextlib import aclosing, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Literal, Protocol, TypeVar
 
-from reg.attributes.scorer import LoadedScorer
+from reg.attributes.scorer import LoadedScorer, shared_scorer
 from reg.attributes.tagger import LoadedTagger, last_messages
 from reg.attributes.tagger_model import TaggerModel
 from reg.config.reading import folded
@@ -201,9 +201,9 @@ class Service:
             rows += await self.off_loop(judge, slice(start, start + _JUDGED_AT_ONCE))
         return rows
 
-    @cached_property
+    @property
     def scorer(self) -> LoadedScorer:
-        return LoadedScorer(threads=1)
+        return shared_scorer()
 
     @cached_property
     def _tagger(self) -> LoadedTagger:

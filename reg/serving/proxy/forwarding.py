@@ -75,7 +75,7 @@ class Forwarding:
             raise malformed_answer() from None
 
     async def _guidances(self) -> list[str]:
-        """Return the guidance of each candidate. Each has other exemplars, so they differ at any temperature."""
+        """Return the guidance of each candidate."""
         config = self.service.settings.config
         if not self._is_guided:
             risk = self.request.verdict.risk if self.request.verdict else None
@@ -91,7 +91,7 @@ class Forwarding:
             count = 1
         shown = [draft.exemplars[number::count][: config.llm.exemplars] for number in range(count)]
         self._draft = replace(draft, exemplars=[exemplar for exemplars in shown for exemplar in exemplars])
-        return [guidance_for(draft, exemplars, self.has_instructions, draft.needs_empathy) for exemplars in shown]
+        return [guidance_for(draft, exemplars, self.has_instructions, n) for n, exemplars in enumerate(shown)]
 
     async def _collected(self, body: Json, guidance: str) -> list[Json]:
         return [message async for message in self.upstream.send(self.wire_class(), body, guidance)]
