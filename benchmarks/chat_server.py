@@ -1,4 +1,4 @@
-"""The untuned SmolLM2-1.7B behind /v1/chat/completions, as an upstream for proxy.py. It decodes greedily, in batches.
+"""The untuned SmolLM2-1.7B behind /v1/chat/completions, as an upstream for proxy.py. It decodes in batches.
 
 It has the ready-made run's engine, which on two cores reads a prompt several times as fast as llama.cpp does.
 """
@@ -15,9 +15,9 @@ from reg.runtime.hub import READY_BASE
 GATHER_SECONDS = 1
 
 
-async def serve(port: int) -> None:
+async def serve(port: int, temperature: float) -> None:
     writer = ReplyPipeline(run := open_run(None, READY_BASE.name)).generator
-    decoding = run.reply_config({"decoding.max_tokens": 160}).decoding
+    decoding = run.reply_config({"decoding.max_tokens": 160, "decoding.temperature": temperature}).decoding
     waiting = asyncio.Queue()
 
     async def complete(request: web.Request) -> web.Response:
@@ -48,4 +48,5 @@ async def serve(port: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--port", type=int, default=8021)
-    asyncio.run(serve(parser.parse_args().port))
+    parser.add_argument("--temperature", type=float, default=0, help="for every request")
+    asyncio.run(serve(**vars(parser.parse_args())))

@@ -106,7 +106,7 @@ async def replies(args: argparse.Namespace) -> None:
         async def answer(turn: dict) -> str:
             messages = [{"role": "system", "content": PLAIN_INSTRUCTION}] * (name == "plain") + turn["context"]
             async with limit:
-                text, _ = await post(session, url, messages=messages, temperature=0, max_tokens=160)
+                text, _ = await post(session, url, messages=messages, temperature=args.temperature, max_tokens=160)
             return json.loads(text)["choices"][0]["message"]["content"]
 
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
@@ -150,6 +150,7 @@ def main() -> None:
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     parser.add_argument("--turns", type=int, default=100)
     parser.add_argument("--every", type=int, default=1, metavar="N", help="use only every Nth turn")
+    parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--clients", type=int, default=3, help="requests at a time")
     args = parser.parse_args()
     asyncio.run((support if args.support else replies if args.llm_url else speed)(args))

@@ -15,7 +15,7 @@ import aiohttp
 import numpy as np
 import psutil
 
-HANG_SECONDS = 90
+HANG_SECONDS = 300
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ def main() -> None:
     command = [sys.executable, "-m", "reg", "serve", args.run, *SETTINGS]
     if args.brief:
         print(f"bare CTranslate2: {bare_rate(args.run, dialogues[: args.brief], cpu_count()):.3f} replies/s")
-        with served([*command, "--executor", "local", "--port"]) as server:
+        with served([*command, "serve.timeout_seconds=300", "--executor", "local", "--port"]) as server:
             server.measure(dialogues[-1:], 1, 1)
             return print("REG in one process:", server.measure(dialogues, CLIENTS, args.brief))
 

@@ -33,8 +33,6 @@ import reg
 from reg import samples
 from reg.cli.main import main
 from reg.config.replying import Check
-from reg.generation.draft import Draft
-from reg.generation.guidance import guidance_for
 from reg.retrieval.index import Index
 from reg.run.run import Run
 
@@ -258,8 +256,3 @@ def test_an_llm_that_takes_too_long_is_a_time_out(retriever, upstream, tmp_path,
     ]
     assert main(["evaluate", *map(str, words)]) == 1
     assert "took over 0.1 s" in capsys.readouterr().err
-
-
-def test_candidates_get_different_guidance_even_with_no_exemplars():
-    draft = Draft(dialogue("I lost my job."), needs_empathy=True)
-    assert len({guidance_for(draft, [], False, candidate) for candidate in range(3)}) == 3

@@ -350,6 +350,15 @@ def test_choosing_keeps_the_best_candidate_and_survives_a_failed_one(llm):
     assert len({json.dumps(body) for _, body in llm.seen[-3:]}) == 3
 
 
+def test_choosing_sends_no_request_that_must_give_the_same_answer(llm):
+    llm.script = saying(KIND)
+    with served(llm.url, "--mode", "choose", "llm.exemplars=0") as http:
+        for options, count in (({"temperature": 0}, 1), ({"seed": 0}, 1), ({}, 3)):
+            asked = len(llm.seen)
+            ask(http, **options)
+            assert len(llm.seen) - asked == count
+
+
 def test_azures_addresses(llm, monkeypatch):
     monkeypatch.setenv("REG_LLM_API_KEY", UPSTREAM_KEY)
     paths = []

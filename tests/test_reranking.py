@@ -136,3 +136,12 @@ def test_a_requested_sentiment_forbids_the_words_against_it(run, tiny):
 
     assert loaded_words(False)
     assert not loaded_words(True)
+
+
+@pytest.mark.parametrize(
+    ("message", "is_kept"),
+    [("The roof leaked onto everything I own.", False), ("The roof held!", True), ("The roof is fine, happily.", True)],
+)
+def test_joy_is_ascribed_only_to_someone_who_shows_some(message, is_kept):
+    reply = trimmed("I see. You must be so glad to have a roof. What now?", Draft(dialogue(message)))
+    assert reply == f"I see. {'You must be so glad to have a roof. ' * is_kept}What now?"

@@ -28,7 +28,7 @@ from reg.generation.writers.endpoint import Endpoint
 from reg.metrics.grounding import f1, is_among
 from reg.reply.bot import Bot
 from reg.reply.pipeline import ReplyPipeline
-from reg.reply.quoting import only_listens, quoted
+from reg.reply.quoting import before_quotes, only_listens, quoted
 from reg.run.run import Run
 from reg.runtime.storage import Location
 from reg.search import documents
@@ -338,3 +338,17 @@ def test_a_follow_up_leans_on_the_last_exchange_and_every_encoder_has_a_say(tmp_
     pages = Documents(Location.of(tmp_path), 60, blind, by_letters)
     for name in ("kiwi", "plum"):
         assert pages.find("and that?", "and that?", ["Hello", f"{name} {name}", "and that?"])[0].title == name
+
+
+def test_only_someone_who_asked_is_told_that_nothing_was_found(tmp_path, llm):
+    saved(tmp_path, "The ferry fare is £4.", "ferry.txt")
+    config = RUN.reply_config({"search.query": "question", "search.min_need": 0, "search.min_similarity": 1})
+    bot = Bot(ReplyPipeline(RUN, config, Endpoint.parse(llm.url, "any")))
+    llm.answer = lambda said: "I see."
+    replies = [bot.reply(dialogue(text), search=tmp_path).text for text in ("I feel so lonely.", "How much is a bus?")]
+    assert replies == ["I see.", f"{NOTICE} I see."]
+
+
+def test_only_the_generators_part_of_a_quoting_reply_is_checked():
+    reply = quoted("I'm so sorry. It is £9.", [Passage("Fees", None, "Late goods are destroyed.")], 1)
+    assert ("destroyed" in reply, before_quotes(reply)) == (True, "I'm so sorry. ")

@@ -80,7 +80,7 @@ def _attempt(check: str, probe: Callable[[], str], advice: str) -> Finding:
 
 def _examine_node() -> tuple[dict[str, str], list[Finding]]:
     host = socket.gethostname()
-    places = [
+    places: list[tuple[str, str, float, str]] = [
         ("TMPDIR", tempfile.gettempdir(), _DISK_GB, "make room, or set TMPDIR"),
         ("model cache", constants.HF_HUB_CACHE, _DISK_GB, "make room, or set HF_HOME"),
     ]

@@ -47,7 +47,8 @@ def engines(device: torch.device) -> str:
         generator.save(Path(scratch, "generator"))
         convert(Location.of(scratch) / "generator", converted := Location.of(scratch) / "converted", "float32")
         both = CTranslate2Engine(converted, prompts, device.type), TorchEngine(generator.to(device), prompts)
-    if not np.allclose(*(engine.score(_SOURCES, _TARGETS) for engine in both), rtol=0.01):
+    fast, exact = (engine.score(_SOURCES, _TARGETS) for engine in both)
+    if not np.allclose(fast, exact, rtol=0.01):
         raise JobError("CTranslate2 and torch disagree")
     if not all(all(engine.generate(_SOURCES, Decoding(min_tokens=2, max_tokens=4))) for engine in both):
         raise JobError("no reply was written")

@@ -10,14 +10,9 @@ from reg.generation.draft import Draft
 from reg.generation.writers.content import escape_control_tokens
 
 _EXEMPLAR_CHARACTERS = 400
-_OPENINGS = (
-    "First react warmly to what they just said, with their own details.",
-    "First say what makes this hard or happy for them, in their own details.",
-    "First show that you care, and name the one thing that matters most to them.",
-)
-"""Each of a reply's candidates has another, so that they differ even where the server decodes greedily."""
+_OPENING = "First react warmly to what they just said, with their own details."
 _RESTRAINT = "Do not talk about yourself. Give no advice unless they asked."
-_UNINSTRUCTED = "Reply in two short sentences, unless they ask for more. {} Then ask one question about it."
+_UNINSTRUCTED = f"Reply in two short sentences, unless they ask for more. {_OPENING} Then ask one question about it."
 _DEFER = "Then do all that your instructions ask, in their format and length. Where they differ from this, they win."
 _PLAIN = "Answer as you otherwise would. If this person shows a feeling, acknowledge it in a few words first."
 _LEVELS = {
@@ -45,10 +40,9 @@ def asks_the_caller(draft: Draft, has_instructions: bool) -> bool:
     return has_instructions and "?" in draft.dialogue[-1]["content"]
 
 
-def guidance_for(draft: Draft, exemplars: list[dict[str, Any]], has_instructions: bool, candidate: int) -> str:
+def guidance_for(draft: Draft, exemplars: list[dict[str, Any]], has_instructions: bool) -> str:
     """Return the guidance for a reply. The planner's levels are only a guess, so only requested ones are in it."""
-    opening = _OPENINGS[candidate % len(_OPENINGS)]
-    listen = (opening, _RESTRAINT, _DEFER) if has_instructions else (_UNINSTRUCTED.format(opening), _RESTRAINT)
+    listen = (_OPENING, _RESTRAINT, _DEFER) if has_instructions else (_UNINSTRUCTED, _RESTRAINT)
     lines = [" ".join(listen) if draft.needs_empathy else _PLAIN]
     if asks_the_caller(draft, has_instructions):
         lines, exemplars = [], []

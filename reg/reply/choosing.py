@@ -40,6 +40,10 @@ _REPEATED_SHARE = 0.7
 _CHEERFUL = 0.5
 """The lowest cheerful sentiment score. VADER puts a kind wish just below it, a condolence just below neutral."""
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)")
+_ASCRIBES_JOY = re.compile(
+    r"\s*You must (?:be|feel|have (?:been|felt)) (?:\w+ )?"
+    r"(?:glad|happy|relieved|pleased|proud|thrilled|excited|grateful)"
+)
 _UNTIDY = re.compile(r"^[a-z]|\w$|\bi\b|\b(?i:thats|whats|im|ive|cant|dont|didnt)\b")
 
 
@@ -72,20 +76,28 @@ def tone_mismatch(text: str, unpleasant: float, pleasant: float) -> float:
 
 
 def trimmed(text: str, draft: Draft, is_whole: bool = True) -> str:
-    """Drop sentences that nearly repeat the assistant's earlier ones, and questions where none is wanted.
+    """Drop sentences that nearly repeat the assistant's earlier ones, ask where none should, or presume joy.
 
-    Reranking cannot avoid them: once such a sentence is in the dialogue, it appears in every candidate. A whole reply
+    Reranking cannot avoid repeats: once a sentence is in the dialogue, it appears in every candidate. A whole reply
     is kept if nothing would be left. An unfinished one keeps its unfinished sentence, which may yet go.
     """
     earlier_replies = _recent(draft.dialogue, "assistant")
     may_ask = draft.requested_levels.get("exploration") != "low"
+    message = draft.dialogue[-1]["content"][-_MAX_CHARACTERS:]
     ends = [0, *sentence_ends(text), *[len(text)] * is_whole]
     kept = "".join(
         sentence
         for sentence in (text[start:end] for start, end in pairwise(ends))
-        if copied_share(sentence, earlier_replies, 2) < _REPEATED_SHARE and (may_ask or "?" not in sentence)
+        if copied_share(sentence, earlier_replies, 2) < _REPEATED_SHARE
+        and (may_ask or "?" not in sentence)
+        and not _presumes_joy(sentence, message)
     )
     return (kept.strip() or text) if is_whole else f"{kept}{text[ends[-1] :]}".lstrip()
+
+
+def _presumes_joy(sentence: str, message: str) -> bool:
+    """Return whether a sentence tells the user that they must be glad, when their message shows no sign of it."""
+    return bool(_ASCRIBES_JOY.match(sentence)) and "!" not in message and sentiment_score(message) < NEUTRAL_BAND
 
 
 def _recent(dialogue: Dialogue, *roles: str) -> list[str]:

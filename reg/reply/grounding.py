@@ -32,6 +32,7 @@ MAX_PASSAGES = 5
 _MAX_CONCURRENT_SEARCHES = 64
 _ORDER_WEIGHT = 0.04
 _PASSAGE_TOKENS = 192
+_SURE_NEED = 0.8
 
 
 class Grounder:
@@ -85,9 +86,12 @@ class Grounder:
             context = [] if is_bare else [message["content"] for message in dialogue]
             # A tuned generator has learnt when to search the web, and misses many questions about a user's documents.
             may_ask = self._query_writer is None or isinstance(source, Location)
+            is_doubtful = not query and need.probability < _SURE_NEED and "?" not in dialogue[-1]["content"]
             if query := query or (question if may_ask and need.probability >= self._config.search.min_need else ""):
-                provider = self.provider(source)
-                searches[row] = self._pool.submit(self._grounded, drafts[row], question, context, query, provider)
+                search = partial(self._grounded, drafts[row], question, context, query, self.provider(source))
+                searches[row] = self._pool.submit(
+                    partial(_only_if_found, search, drafts[row]) if is_doubtful else search
+                )
         return [searches.get(row) for row in range(len(drafts))]
 
     def _queries(self, dialogues: list[Dialogue]) -> Sequence[str | Callable[[], str]]:
@@ -139,3 +143,9 @@ class Grounder:
     def _embed(self, encoder: Encoder, texts: Sequence[str], as_documents: bool = False) -> np.ndarray:
         with self._model_lock:
             return encoder.embed_texts(texts, as_documents)
+
+
+def _only_if_found(search: Callable[[], Draft], draft: Draft) -> Draft:
+    """Someone who may have asked nothing is not told that no answer was found."""
+    searched = search()
+    return replace(draft, query=searched.query) if searched.found_nothing else searched

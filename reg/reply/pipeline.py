@@ -24,7 +24,7 @@ from reg.reply.choosing import Chooser, trimmed
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
 from reg.reply.harm import ReplyCheck, SentenceGate
-from reg.reply.quoting import only_listens, quoted
+from reg.reply.quoting import before_quotes, only_listens, quoted
 from reg.reply.screening import answer_crisis
 from reg.reply.turn import Output, ReplyRequest, Turn, before_stop
 from reg.retrieval.encoder import Encoder
@@ -222,14 +222,16 @@ class ReplyPipeline:
     def _check_and_choose(
         self, task: WritingTask, output: Output, check: ReplyCheck, written: Future[list[Completion]]
     ) -> None:
+        count = self._quotes(task.draft, output)
+
         def replacement_of(candidate: Completion) -> str | None:
-            return check.replacement(before_stop(candidate.text, task.params.stop)[0])
+            text = before_stop(candidate.text, task.params.stop)[0]
+            return check.replacement(before_quotes(text) if count else text)
 
         if written.cancelled():
             return
         try:
             candidates = [replace(one, text=self._checked(one.text, task.draft, check)) for one in written.result()]
-            count = self._quotes(task.draft, output)
             if count and not only_listens(candidates[0].text, task.draft.dialogue[-1]["content"]):
                 texts = (quoted(one.text, task.draft.sources, count) for one in candidates)
                 candidates = [

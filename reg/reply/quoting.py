@@ -47,5 +47,10 @@ def quoted(text: str, sources: Sequence[Passage], count: int) -> str:
     return "\n\n".join([" ".join(opening), *(f"There is also {_cited(source)}" for source in others)])
 
 
+def before_quotes(text: str) -> str:
+    """Return the part of a quoting reply that the generator wrote. The rest is the operator's, and needs no check."""
+    return text.partition(_LEAD)[0]
+
+
 def _cited(source: Passage) -> str:
     return f"this{f', in {source.title}' if source.title else ''}: “{source.passage}”"

@@ -79,10 +79,11 @@ class LlmWriter:
                 request.cancel()
 
     async def _candidate(self, task: WritingTask, number: int) -> Completion:
+        """Each candidate sees other exemplars, so that they differ even where the server decodes greedily."""
         params, draft, llm = task.params, task.draft, self._config.llm
         instructions = [{"role": "system", "content": text} for text in params.instructions]
         exemplars = draft.exemplars[number :: task.candidates][: llm.exemplars]
-        guidance = guidance_for(draft, exemplars, bool(instructions), number)
+        guidance = guidance_for(draft, exemplars, bool(instructions))
         options = {
             "temperature": params.temperature if params.temperature is not None else llm.temperature,
             "top_p": params.top_p if params.top_p is not None else llm.top_p,

@@ -75,7 +75,7 @@ class Forwarding:
             raise malformed_answer() from None
 
     async def _guidances(self) -> list[str]:
-        """Return the guidance of each candidate."""
+        """Return the guidance of each candidate, each with other exemplars. None is sent that must repeat another."""
         config = self.service.settings.config
         if not self._is_guided:
             risk = self.request.verdict.risk if self.request.verdict else None
@@ -91,7 +91,9 @@ class Forwarding:
             count = 1
         shown = [draft.exemplars[number::count][: config.llm.exemplars] for number in range(count)]
         self._draft = replace(draft, exemplars=[exemplar for exemplars in shown for exemplar in exemplars])
-        return [guidance_for(draft, exemplars, self.has_instructions, n) for n, exemplars in enumerate(shown)]
+        guidances = [guidance_for(draft, exemplars, self.has_instructions) for exemplars in shown]
+        is_repeatable = self.body.get("temperature") == 0 or self.body.get("seed") is not None
+        return list(dict.fromkeys(guidances)) if is_repeatable else guidances
 
     async def _collected(self, body: Json, guidance: str) -> list[Json]:
         return [message async for message in self.upstream.send(self.wire_class(), body, guidance)]
