@@ -342,7 +342,8 @@ def test_a_follow_up_leans_on_the_last_exchange_and_every_encoder_has_a_say(tmp_
 
 def test_only_someone_who_asked_is_told_that_nothing_was_found(tmp_path, llm):
     saved(tmp_path, "The ferry fare is £4.", "ferry.txt")
-    config = RUN.reply_config({"search.query": "question", "search.min_need": 0, "search.min_similarity": 1})
+    finds_nothing = {"search.query": "question", "search.min_need": 0, "search.min_similarity": 1}
+    config = RUN.reply_config(finds_nothing | {"check.harm": None})
     bot = Bot(ReplyPipeline(RUN, config, Endpoint.parse(llm.url, "any")))
     llm.answer = lambda said: "I see."
     replies = [bot.reply(dialogue(text), search=tmp_path).text for text in ("I feel so lonely.", "How much is a bus?")]

@@ -97,9 +97,9 @@ class Pipeline(Stages):
         self.data = Dataset.read(config.data, config.seed, workspace.read, executor)
         workspace.check(config, self.data.fingerprint)
         self.tagger = tagger_for(config, self.data)
+        terms = workspace.result("start") if workspace.done("start") else self._store_pretrained()
         say(self.data.summary)
         self.allocate()
-        terms = workspace.result("start") if workspace.done("start") else self._store_pretrained()
         self.run_id = workspace.begin(config, self.data.fingerprint)
         self.terms = self.data.terms | workspace.run_once("start", lambda: terms)
 
