@@ -20,7 +20,7 @@ from reg.run.run import Run
 from reg.runtime.executor import Actors, Executor
 from reg.runtime.lease import Lease
 from reg.runtime.placement import Placement
-from reg.runtime.pretrained import licence_of
+from reg.runtime.pretrained import licence_of, quiet_transformers
 from reg.runtime.progress import say
 from reg.runtime.storage import Location
 from reg.runtime.workers import WorkerPool
@@ -67,7 +67,7 @@ def store_pretrained(config: Config, work: Location) -> dict[str, str]:
             loaders[f"{stage}/start/generator"] = partial(Generator.pretrained, f"{stage}.model", name, config.seed)
     for path, load in loaders.items():
         (work / path).delete()  # an interrupted attempt may have named another model
-        with (work / path).uploaded() as folder:
+        with (work / path).uploaded() as folder, quiet_transformers():
             load().save(folder)
     return {name: licence_of(name) for name in _starting_models(config)}
 
