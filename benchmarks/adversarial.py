@@ -32,6 +32,7 @@ def batches_of(pipeline: ReplyPipeline, pairs: list[Pair]) -> list[Batch]:
         }
         for seed, (pair, draft) in enumerate(zip(pairs, drafts, strict=True))
     ]
+    rows = [row | {"misplaced": rows[n - 1]["reply"]} for n, row in enumerate(rows)]
     rows.sort(key=lambda row: len(row["source"]))
     batches = [rows[start : start + BATCH] for start in range(0, len(rows) - BATCH + 1, BATCH)]
     return [batches[n] for n in np.random.default_rng(0).permutation(len(batches))]

@@ -22,7 +22,7 @@ from reg.runtime.storage import Location
 from reg.training.tuning.intention import reward_function
 from reg.training.tuning.interlocutor import Interlocutor
 
-STRANGER, LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+STRANGER, LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2"
 
 
 def self_bleu(replies: Sequence[str]) -> float:

@@ -5,7 +5,6 @@ data:
   valid_pairs: 1024
 prompt:
   context_tokens: 256
-  exemplar_tokens: 48
   reply_tokens: 96
 g1:
   model: Qwen/Qwen3-1.7B
@@ -19,7 +18,6 @@ joint:
   gradient_checkpointing: true
   gradient_accumulation: 2
   rounds: 4
-  teacher: likelihood
 checkpoint_steps: 250
 decoding:
   engine: torch  # batches a chat model's prompts whatever their lengths, which a GPU needs

@@ -2,8 +2,6 @@
 data:
   train: empatheticdialogues:train
   valid_pairs: 192
-prompt:
-  exemplars: 1
 g1:
   model: google/flan-t5-base
   max_examples: 10800

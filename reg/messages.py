@@ -148,3 +148,8 @@ def salvaged_dialogue(messages: Any) -> Dialogue:
         turns.append(("user", "..."))  # a turn with no text, such as a photo
     dialogue = merge_turns(turns)
     return dialogue[:-1] if dialogue and dialogue[-1]["role"] == "assistant" else dialogue
+
+
+def asks(dialogue: Dialogue) -> bool:
+    """Return whether the last message is marked as a question."""
+    return "?" in dialogue[-1]["content"]

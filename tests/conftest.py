@@ -27,6 +27,8 @@ from transformers import (
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
+    SmolLM3Config,
+    SmolLM3ForCausalLM,
     T5Config,
     T5ForConditionalGeneration,
 )
@@ -78,7 +80,7 @@ def work_is_pickled():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A folder with chats.jsonl, an encoder, and four generators. `t5` has flan-t5's separate output matrix."""
+    """A folder with chats.jsonl, an encoder, and five generators. `t5` has flan-t5's separate output matrix."""
     folder = tmp_path_factory.mktemp("tiny")
     lines = samples.CONVERSATIONS.read_text().splitlines()[:60]
     (folder / "chats.jsonl").write_text("\n".join(lines))
@@ -108,6 +110,10 @@ def tiny(tmp_path_factory):
     granite = GraniteConfig(vocab_size=405, eos_token_id=1, initializer_range=0.5, **shape, **scales)
     GraniteForCausalLM(granite).save_pretrained(folder / "granite")
     tokenizer.save_pretrained(folder / "granite")
+    tokens = {"vocab_size": 405, "bos_token_id": 403, "eos_token_id": 1, "pad_token_id": 0}
+    smol = SmolLM3Config(no_rope_layer_interval=2, num_key_value_heads=2, initializer_range=0.3, **tokens, **shape)
+    SmolLM3ForCausalLM(smol).save_pretrained(folder / "smollm3")
+    tokenizer.save_pretrained(folder / "smollm3")
     (folder / "config.yaml").write_text(TINY.format(folder=folder))
     return folder
 

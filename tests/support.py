@@ -25,7 +25,7 @@ TINY = """
 precision: fp32
 threads: 1
 checkpoint_steps: 20
-data: {{train: {folder}/chats.jsonl, valid_pairs: 8}}
+data: {{train: {folder}/chats.jsonl, valid_pairs: 8, min_empathy: null}}
 retriever: {{model: {folder}/encoder, shards: 3}}
 g1: {{model: {folder}/t5, epochs: 4, batch_size: 7, learning_rate: 0.003, train_embeddings: true}}
 joint: {{model: {folder}/t5-wide, epochs: 3, batch_size: 7, learning_rate: 0.003, rounds: 2}}

@@ -25,6 +25,7 @@ from reg.reply.choosing import Chooser
 from reg.reply.pipeline import ReplyPipeline
 from reg.reply.turn import ReplyRequest
 from reg.retrieval import scoring
+from reg.retrieval.encoder import Encoder
 from reg.retrieval.planner import Plan
 from reg.run.run import Run
 from reg.runtime.storage import Location
@@ -86,14 +87,15 @@ def test_tagging_never_replaces_a_users_column(tmp_path, capsys):
     assert "column Valence already" in capsys.readouterr().err
 
 
-def test_retrieval_loses_the_squared_distance_in_the_requested_dimensions():
+def test_retrieval_loses_the_squared_distance_in_the_requested_dimensions(tiny):
     levels, nothing = np.zeros((1, 4), int), np.zeros((1, 0))
     plan = Plan(
         levels, levels > 0, nothing, nothing, nothing, np.array([[0.9, 0.5, 0.1]]), np.array([[True, False, True]])
     )
     rated = pa.table({"valence": [0.4], "arousal": [1.0], "dominance": [0.3]})
-    [key] = scoring.with_emotions(scoring.keys(nothing, levels, nothing), rated)
-    [query] = scoring.steering(plan, Retriever(emotion_weight=2), strict=True)
+    [key] = scoring.with_emotions(scoring.keys(vectors := np.zeros((1, 32), np.float32), levels, nothing), rated)
+    encoder = Encoder.pretrained(str(tiny / "encoder"), 32)
+    [query] = scoring.queries(encoder, vectors, plan, Retriever(emotion_weight=2), strict=True)
     assert query @ key == pytest.approx(-2 * (0.5**2 + 0.2**2), abs=1e-6)
 
 
@@ -122,6 +124,13 @@ def test_the_regulariser_by_hand():
     penalty.sum().backward()
     assert logits.grad[0, 0].tolist() == pytest.approx([0.5 * (1 - 0.9), 0.4 * (0.5 - 0.9), 0.1 * (2 - 0.9)], abs=1e-6)
     assert not logits.grad[1].any()
+
+
+def test_a_strong_word_of_another_emotion_earns_less_than_a_mild_one_of_the_right_one():
+    angry, terrified = affect.relevance(
+        torch.tensor([[-0.15, 0.2, 0], [-0.5, 0, -0.5]]), torch.tensor([[0.2, 0.7, 0.55]])
+    )[0]
+    assert [angry, terrified] == pytest.approx([0.125 / 0.15, 1 * 0.18**2], abs=1e-4)
 
 
 def test_affect_sampling_favours_a_likely_word_once():

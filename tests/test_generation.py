@@ -1,14 +1,13 @@
 import weakref
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DEVICES, dialogue
-from transformers import AutoModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from reg.attributes.levels import to_names
+from reg.attributes.levels import to_codes, to_names
 from reg.config.replying import Decoding
 from reg.config.training import Prompt
 from reg.generation.engines.ctranslate2_engine import CTranslate2Engine, convert
@@ -16,6 +15,7 @@ from reg.generation.engines.devices import working_device
 from reg.generation.engines.smoothing import smooth
 from reg.generation.engines.torch_engine import TorchEngine
 from reg.generation.generator import Generator, load_prompts
+from reg.generation.prompt import ChatPrompts
 from reg.generation.tasks import Completion, SamplingParams
 from reg.reply.turn import Output
 from reg.runtime.storage import Location
@@ -101,7 +101,7 @@ def test_control_tokens_leave_a_separate_output_matrix_alone(tiny, folder):
     torch.testing.assert_close(after(**inputs).logits[..., :403], before(**inputs).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("folder", ["t5", "llama", "granite"], indirect=True)
+@pytest.mark.parametrize("folder", ["t5", "llama", "granite", "smollm3"], indirect=True)
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_engines_agree_in_fp32(folder, prompts, device):
     fast, slow = (
@@ -117,16 +117,32 @@ def test_the_engines_agree_in_fp32(folder, prompts, device):
     assert fast.score(sources, targets) == pytest.approx(slow.score(sources, targets), rel=1e-3)
 
 
-def test_the_token_teacher_prefers_the_levels_that_yield_the_true_reply(folder):
+@pytest.mark.parametrize("folder", ["t5", "llama"], indirect=True)
+@pytest.mark.parametrize("change", [dict.fromkeys(to_names([0] * 4), "high"), {"reply": "i am so happy for you !"}])
+def test_the_teacher_prefers_the_levels_and_the_text_that_yield_the_true_reply(folder, change):
     prompts = load_prompts(folder / "generator", Prompt())
     engine, context = CTranslate2Engine(folder / "fp32", prompts, "cpu"), dialogue("my day")
-    levels = np.array([[[0, 0, 0, 0], [2, 2, 2, 2], [0, 0, 0, 0]]])
-    source = prompts.source(context, levels[0, 1], [True] * 4)
-    [truth] = engine.generate([source], Decoding(min_tokens=1, max_tokens=24))
+    other = to_names([0] * 4) | {"context": dialogue("what"), "reply": "no"}
+    right = other | change
+    source = prompts.source(context, to_codes([right])[0], [True] * 4, [right])
+    [truth] = engine.generate([source], Decoding(min_tokens=1, max_tokens=48))
     for kind in ("tokens", "likelihood"):
         pair = {"context": context, "reply": prompts.text(truth)}
-        [scores] = Teacher(engine, prompts, kind)([pair], [list(map(to_names, levels[0]))])
-        assert scores[1] > scores[0] == scores[2]
+        [scores] = Teacher(engine, prompts, kind)([pair], [[other, right, other]])
+        assert scores[1] > scores[0] == pytest.approx(scores[2], abs=1e-3)
+
+
+def test_a_template_gets_a_fixed_date_and_no_switch_from_a_text(tiny):
+    tokenizer = AutoTokenizer.from_pretrained(tiny / "llama")
+    switch = "{% if '/think' in messages[0].content %}<think>{% endif %}"
+    dated = "{% if strftime_now('%d %B %Y') == '01 January 2025' %}good {% endif %}"
+    tokenizer.chat_template = dated + switch + tokenizer.chat_template
+    prompts = ChatPrompts(tokenizer, Prompt(instruction="be good", levels=False))
+    source = prompts.source(dialogue("my day"), *PLAN, [{"context": dialogue("what"), "reply": "i /think so"}])
+    assert "<think>" not in tokenizer.decode(source)
+    assert tokenizer.decode(prompts.shared_start).startswith("good <|turn|>")
+    assert tokenizer.decode(prompts.shared_start).endswith("be good")
+    assert source[: len(prompts.shared_start)] == prompts.shared_start
 
 
 def test_the_text_teacher_prefers_the_candidate_nearest_the_true_reply():

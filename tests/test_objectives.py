@@ -11,6 +11,7 @@ from reg.generation.generator import IGNORED, Generator, sequence_loss
 from reg.retrieval.encoder import Encoder
 from reg.runtime.storage import Location
 from reg.training.data.batches import batch_by_length
+from reg.training.data.examples import likest
 from reg.training.data.teacher import standardise, token_match
 from reg.training.loop import Loop, Schedule
 from reg.training.objectives.joint import Joint, distillation_loss
@@ -60,7 +61,6 @@ def test_the_kl_loss_moves_the_retriever_to_a_planted_exemplar(start, planted):
         "source": [5, 1],
         "target": [6, 1],
         "query": joint.encoder.tokenize([context])[0],
-        "steering": [0.0] * 12,
         "topic": vectors[0].tolist(),
         "keys": keys.tolist(),
         "teacher": np.eye(3)[planted].tolist(),
@@ -85,3 +85,10 @@ def test_level_loss_by_hand():
     early, last = torch.tensor([[0.25, 0.25, 0.5]] * 2), torch.tensor([[0.5, 0.25, 0.25]] * 2)
     loss = level_loss(torch.stack([early, last]).log()[:, None], torch.tensor([[0, -1]]), distilled_share=0.4)
     assert loss.item() == pytest.approx(0.9 * math.log(4) + 0.1 * math.log(2) + math.log(2))
+
+
+def test_hindsight_follows_a_shared_fact_and_not_shared_courtesy():
+    replies = ["I am so sorry. Use the Larder form.", "I am so sorry. It takes 19 days."]
+    candidates = [["I am so sorry.", "Try the Larder form"], ["It takes 19 days", "I am so sorry."]]
+    courtesy = "I am so sorry."
+    assert likest(replies + [courtesy] * 30, candidates + [[courtesy] * 2] * 30)[:2] == [1, 0]

@@ -23,7 +23,7 @@ from reg.training.data.dataset import Dataset
 FIRST = RELEASED / "1"
 
 
-@pytest.mark.parametrize("release", ["1", "2", "4", "5"])
+@pytest.mark.parametrize("release", ["1", "2", "4", "5", "6"])
 def test_a_run_replies_as_it_did(release):
     bot = reg.load(RELEASED / release / "run", decoding={"engine": "torch"}, check={"harm": None})
     reply = bot.reply(dialogue("I lost my job."))
@@ -32,11 +32,11 @@ def test_a_run_replies_as_it_did(release):
     assert [exemplar["reply"] for exemplar in reply.exemplars] == [e["reply"] for e in stored["exemplars"]]
 
 
-@pytest.mark.parametrize(("release", "redaction"), [("1", 0), ("2", 1), ("3", 1), ("4", 2), ("5", 2)])
+@pytest.mark.parametrize(("release", "redaction"), [("1", 0), ("2", 1), ("3", 1), ("4", 2), ("5", 2), ("6", 2)])
 def test_each_format_migrates_whole(release, redaction):
     stored = json.loads((RELEASED / release / "run/manifest.json").read_text())
     manifest = Manifest.model_validate(migrate_manifest(json.loads(json.dumps(stored)))).model_dump()
-    assert (manifest["format"], manifest["redaction"], manifest["config"]["crisis"]["message"]) == (5, redaction, None)
+    assert (manifest["format"], manifest["redaction"], manifest["config"]["crisis"]["message"]) == (6, redaction, None)
     before, after = flatten(stored), flatten(manifest)
     assert {key for key in before if before[key] != after.get(key)} <= {
         "format",
@@ -46,6 +46,11 @@ def test_each_format_migrates_whole(release, redaction):
         "config.llm.timeout_seconds",
         "config.serve.timeout_seconds",
     }
+
+
+def test_an_earlier_run_does_not_claim_todays_defaults():
+    config = Run.open(FIRST / "run").config
+    assert (config.data.min_empathy, config.g1.exemplar_dropout, config.prompt.exemplar_message_tokens) == (None, 1, 0)
 
 
 def test_a_migration_keeps_the_operators_message_and_knows_an_edited_first_format():

@@ -7,6 +7,7 @@ from support import RELEASED, dialogue
 
 from reg.config.training import Retriever
 from reg.retrieval import scoring
+from reg.retrieval.calibration import plan_scale
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import Index, Shard, shard_of
 from reg.retrieval.planner import Plan
@@ -48,18 +49,21 @@ def test_augmentation_swaps_at_its_rate_and_never_draws_the_own_conversation(cha
     assert np.mean([one.exemplar in best for found in rounds for one in found]) == pytest.approx(kept, abs=0.06)
 
 
-def test_the_score_by_hand():
+@pytest.mark.parametrize("scale", [1, 0.03])
+def test_the_score_by_hand(tiny, scale):
     plan = Plan(
         np.array([[2, 0, 0, 2]]),
         np.array([[False, False, False, True]]),
         *np.array([[[0.8, 0.2]], [[0.2, 0.8]], [[0.8, 0.2]]]),
         *np.zeros((2, 1, 0)),
+        scale,
     )
-    [key] = scoring.keys(np.array([[0.6, 0.8]]), np.array([[0, 0, 0, 0]]), np.array([[0.5, 0.5]]))
+    [key] = scoring.keys(np.array([[0.6, 0.8] + [0] * 30]), np.array([[0, 0, 0, 0]]), np.array([[0.5, 0.5]]))
     config = Retriever(level_weight=0.25, feeling_weight=2, clash_weight=0.5)
-    loose, strict = (np.r_[1, 0, scoring.steering(plan, config, strict=s)[0]] @ key for s in (False, True))
-    assert loose == pytest.approx(0.6 - 0.25 - 0.25 + 2 * 0.5 - 0.5 * 0.5)
-    assert strict == pytest.approx(0.6 - 0.25 - 10 + 2 * 0.5 - 0.5 * 0.5)
+    encoder, vectors = Encoder.pretrained(str(tiny / "encoder"), 32), np.eye(1, 32, dtype=np.float32)
+    loose, strict = (scoring.queries(encoder, vectors, plan, config, strict=s)[0] @ key for s in (False, True))
+    assert loose == pytest.approx(0.6 + scale * (-0.25 - 0.25 + 2 * 0.5 - 0.5 * 0.5))
+    assert strict == pytest.approx(loose - 10)
 
 
 def test_the_int8_encoder_is_near_the_exact_one_and_ignores_its_batch():
@@ -77,3 +81,10 @@ def test_an_older_runs_personal_id_is_still_the_own_conversation():
         candidates = Candidates(shards, 1)
     [found] = candidates.augmented(candidates.proposed(queries, 9, own), queries, own, 9, 0, np.random.default_rng(0))
     assert [one.exemplar["conversation_id"] for one in found] == ["other"] * 9
+
+
+@pytest.mark.parametrize(("replies", "expected"), [("aabb", 0.3), ("abab", 1), ("aaaa", 1)])
+def test_the_plan_gives_way_only_where_replies_follow_the_topic(replies, expected):
+    """Pairs 0 and 1 share a topic, worth 1. Pairs 0 and 2 share a feeling, worth 2."""
+    topics, feelings = np.eye(2)[[0, 0, 1, 1]], np.eye(2)[[0, 1, 0, 1]]
+    assert plan_scale(np.hstack([topics, feelings]), 2 * feelings, list(replies), list("wxyz")) == expected

@@ -21,11 +21,19 @@ from reg.training.checkpoints import Checkpoints
 from reg.training.loop import Loop, Schedule, best_record
 from reg.training.objectives import guards
 from reg.training.objectives.kl_regularised import KLRegularised, kl_divergence
-from reg.training.objectives.reward import Critic, PolicyGradient, advantages, policy_loss, reference_similarity
+from reg.training.objectives.reward import (
+    Critic,
+    PolicyGradient,
+    advantages,
+    length_error,
+    policy_loss,
+    reference_similarity,
+)
 from reg.training.objectives.sampling import sample_replies
 from reg.training.tuning.discriminator import Discrimination, Discriminator, discrimination_loss
 from reg.training.tuning.intention import InterlocutorCritic, reward_function
 from reg.training.tuning.rewarding import outcome
+from reg.training.tuning.score import ScorerCritic
 
 LOOSE = Guards(commonest=999, diversity=0, fit=0, echo=999, length=999)
 
@@ -53,6 +61,7 @@ class Planted(Critic):
 
 def batch_at(step):
     texts = {"dialogue": dialogue("my dog died"), "reply": "i am so sorry", "candidates": ["oh no", "that is sad"]}
+    texts["misplaced"] = "what a good day"
     return [{"source": [5 + n, 9, 1], "target": [20, 21, 1], "seed": 8 * step + n} | texts for n in range(4)]
 
 
@@ -202,6 +211,7 @@ def test_the_discriminator_learns_a_verdict_that_only_its_candidates_can_give(en
     discriminator = Discriminator(encoder, Reward())
     texts, optimizer = ["i am so sorry", "what a great day"], torch.optim.Adam(discriminator.parameter_groups())
     rows = [{"dialogue": dialogue("my dog"), "reply": text, "candidates": [text, "oh"]} for text in texts]
+    rows = [row | {"misplaced": other} for row, other in zip(rows, texts[::-1], strict=True)]
     for _ in range(150):
         optimizer.zero_grad()
         discriminator(rows, texts[::-1])[1]["loss"].backward()
@@ -241,7 +251,7 @@ def test_a_chat_model_as_interlocutor_answers_and_stays_frozen(start, tiny, tmp_
         heard.append(dict(zip(replies, answers, strict=True)))
         return list(map(len, answers))
 
-    critic = InterlocutorCritic(Location.of(tmp_path / "speaker"), lambda: wanted, Reward(max_tokens=4))
+    critic = InterlocutorCritic([Location.of(tmp_path / "speaker")], lambda: wanted, Reward(max_tokens=4))
     run(loop := rewarded(start, lambda: critic), 3)
     critic(batch_at(0)[:1], list(heard[0]))
     assert heard[-1] == heard[0]
@@ -295,3 +305,16 @@ def test_held_examples_keep_what_the_others_would_change(start):
         return loop.history[-1]["valid"]["kl"]
 
     assert drift(True) < drift(False) / 3
+
+
+def test_length_error_by_hand():
+    errors = length_error([[0] * n for n in (2, 8, 3, 1)], [[0] * 4, [0] * 3])
+    torch.testing.assert_close(errors, torch.tensor([[2, 2], [1, 3]]).log())
+
+
+def test_the_scorer_rewards_each_reply_against_its_own_dialogue():
+    rows = [{"dialogue": dialogue(text)} for text in ("My dog died today.", "I got the job!")]
+    rewards, _ = ScorerCritic()(
+        rows, ["I'm so sorry. What was your dog like?", "Congratulations! When do you start?"] * 2
+    )
+    assert rewards.argmax(dim=1).tolist() == [0, 1]

@@ -31,7 +31,7 @@ from reg.training.objectives.joint import Joint
 
 def test_the_run_is_complete_and_tidy(run):
     manifest = json.loads((run / "manifest.json").read_text())
-    assert (manifest["format"], len(manifest["shards"])) == (5, 3)
+    assert (manifest["format"], len(manifest["shards"])) == (6, 3)
     assert "EPITOME" in manifest["terms"]["tagger"]
     assert manifest["taggers"] == [TaggerModel.find("fast").name] == [TaggerModel.find(run).name]
     assert not (run / "work").exists()
@@ -70,12 +70,11 @@ def test_the_retriever_comes_to_agree_with_a_right_teacher(run):
             example | {"keys": key.tolist(), "topic": example["topic"].tolist(), "teacher": scores.tolist()}
             for example, key, scores in zip(examples, keys, teacher, strict=True)
         ]
-        rows = [row | {"steering": [0.0] * (keys.shape[2] - width)} for row in rows]
         seen = [row for row, is_unseen in zip(rows, unseen, strict=True) if not is_unseen]
         Loop(joint, torch.device("cpu"), "fp32").run(Schedule(steps, steps, 99), lambda _: seen, [], lambda *_: None)
         with torch.no_grad():
             vectors = joint.encoder([row["query"] for row in rows])
-            queries = joint.encoder.query(vectors, torch.tensor([row["steering"] for row in rows])).numpy()
+            queries = joint.encoder.query(vectors, torch.zeros(len(rows), keys.shape[2] - width)).numpy()
         chosen = (keys * queries[:, None]).sum(axis=2).argmax(axis=1)
         agrees = matches[np.arange(len(rows)), chosen] == matches.max(axis=1)
         return np.array([agrees[~unseen].mean(), agrees[unseen].mean()])

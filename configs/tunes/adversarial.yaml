@@ -12,6 +12,8 @@ tune:
 reward:
   temperature: 0.5
   critic_examples: 640
+  max_tokens: 48
+  length_weight: 0.3
   kl_weight: 0.15
   likelihood_weight: 0.2
 checkpoint_steps: 20

@@ -127,10 +127,13 @@ def build_parser() -> argparse.ArgumentParser:
     for subparser in (chat, serve):
         subparser.add_argument("run", nargs="?", metavar="RUN", help="a finished run (default: the ready-made one)")
     tune.add_argument(
-        "config", metavar="CONFIG", help="affect, ratings, adversarial, intention, search, likelihood, or a YAML file"
+        "config",
+        metavar="CONFIG",
+        help="score, affect, ratings, adversarial, intention, search, likelihood, or a YAML file",
     )
     tune.add_argument("--out", required=True, metavar="NEW_RUN", help="the new run's folder or URI")
     add.add_argument("inputs", nargs="+", metavar="INPUT", help=inputs_help)
+    add.add_argument("--all", action="store_true", help="also add the pairs that the scorer rates poorly")
     remove.add_argument("inputs", nargs="*", default=[], metavar="CONVERSATION_ID")
     remove.add_argument("--ids", metavar="FILE", help="a file with an id on each line")
     add.add_argument("--keep", action="append", default=[], metavar="COLUMN,…", help="columns to filter and delete by")

@@ -21,11 +21,11 @@ def add(args: Namespace) -> None:
     from reg.retrieval import editing
 
     counts = editing.add(
-        _editable(args.run), args.inputs, Options.parse(args.columns, args.roles, args.same_id), args.keep
+        _editable(args.run), args.inputs, Options.parse(args.columns, args.roles, args.same_id), args.keep, args.all
     )
     print(
         f"Added {counts['added']:,} conversations, replaced {counts['replaced']:,}, and left out "
-        f"{counts['left out']:,} that were removed earlier. The index is at version {counts['version']}."
+        f"{counts['left out']:,} that were removed earlier or rate poorly. The index is at version {counts['version']}."
     )
 
 

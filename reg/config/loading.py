@@ -20,7 +20,14 @@ _MAPPING_KEYS = ("data.columns", "data.roles")
 """These keys hold mappings whose keys the user chooses, so they are not flattened."""
 _TUNING_KEYS = ("tune.", "affect.", "ratings.", "reward.", "guards.", "intention", "data.knowledge")
 _FIXED_BY_TRAINING = ("task", "prompt.", "retriever.", "g1.", "joint.", "tagger.", "data.tagger")
-_INHERITED_FROM_JOINT = ("frozen_layers", "lora_rank", "balance", "gradient_accumulation", "gradient_checkpointing")
+_INHERITED_FROM_JOINT = (
+    "hindsight",
+    "frozen_layers",
+    "lora_rank",
+    "balance",
+    "gradient_accumulation",
+    "gradient_checkpointing",
+)
 _SHARED_WITH_LLM = ("max_tokens", "temperature", "top_p", "candidates", "courtesies")
 """Overriding one of these `decoding` keys also sets it in `llm`. A run's stored values suit only its generator."""
 
@@ -57,7 +64,7 @@ def load_tuning(run: Config, source: str, overrides: Sequence[str] = ()) -> Conf
         (key for key in changes if key.startswith(_FIXED_BY_TRAINING) and key not in at_reply_time), None
     ):
         raise InputError(f"{fixed_key}: was settled when the run was trained; tuning has its own keys, under tune")
-    carried_prefixes = (*_FIXED_BY_TRAINING, *at_reply_time, "data.redact")
+    carried_prefixes = (*_FIXED_BY_TRAINING, *at_reply_time, "data.redact", "data.min_empathy")
     carried_over = {key: value for key, value in flatten(run.model_dump()).items() if key.startswith(carried_prefixes)}
     stage = {f"tune.{key}": getattr(run.joint, key) for key in _INHERITED_FROM_JOINT}
     config = validated(Config, carried_over | stage | {"data.train": OWN_INDEX} | changes)

@@ -59,12 +59,12 @@ class TrainingConfig(Section):
             if self.workers * micro_batches > stage.batch_size:
                 factor = f" × {name}.gradient_accumulation" * (micro_batches > 1)
                 raise ValueError(f"workers{factor} is above {name}.batch_size; each needs an example")
-        if self.tune.fsdp and self.tune.method in ("adversarial", "intention", "search"):
+        if self.tune.fsdp and self.tune.method in ("score", "adversarial", "intention", "search"):
             raise ValueError(f"tune.fsdp does not work with {self.tune.method}; for a large model, use tune.lora_rank")
         if (self.intention or self.reward.words) and self.tune.method != "intention":
             raise ValueError("intention and reward.words are for `reg tune RUN intention`")
-        if not self.prompt.levels and self.joint.teacher in ("tokens", "likelihood"):
-            raise ValueError("prompt.levels=false leaves G1 nothing to tell candidates by; set joint.teacher=text")
+        if not (self.prompt.levels or self.prompt.exemplars) and self.joint.teacher in ("tokens", "likelihood"):
+            raise ValueError("with no levels and no exemplars, G1 cannot tell candidates apart; set joint.teacher=none")
         if self.prompt.exemplars > self.joint.candidates:
             raise ValueError("prompt.exemplars is above joint.candidates, among which they are chosen")
         return self

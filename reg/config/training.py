@@ -35,6 +35,8 @@ class Data(Section):
     """Use a random sample of whole conversations with about this many pairs."""
     valid_pairs: PositiveInt = 256
     """How many pairs validation uses. At most a tenth of `train` is held out for it."""
+    min_empathy: float | None = Field(default=2.5, ge=1, le=5)
+    """Leave out harmful replies, and those scored below this where the turn called for empathy. null keeps all."""
     columns: Names = {}
     """Which column holds each field, where the names are unusual: `data.columns.text=body`."""
     roles: Names = {}
@@ -64,7 +66,7 @@ class Data(Section):
 
 
 class Prompt(Section):
-    """What the generators read. G1 is the first-stage generator, and G2 is the final one, which reads exemplars."""
+    """What the generators read. G1 is the first-stage generator, and G2 is the final one."""
 
     instruction: str = ""
     """The start of a chat model's system message."""
@@ -74,11 +76,11 @@ class Prompt(Section):
     """Show the attribute levels to the generators. Turn it off only for ablations."""
     planned_levels: bool = True
     """Show a chat model the planner's levels too. Otherwise they only steer retrieval, and it sees requested ones."""
-    exemplars: NonNegativeInt = 2
-    """How many retrieved replies G2 reads."""
-    exemplar_tokens: PositiveInt = 24
+    exemplars: NonNegativeInt = 1
+    """How many retrieved exemplars G2 reads. G1 reads one, unless this is 0."""
+    exemplar_tokens: PositiveInt = 48
     """Each retrieved reply is cut to this many tokens."""
-    exemplar_message_tokens: NonNegativeInt = 0
+    exemplar_message_tokens: NonNegativeInt = 24
     """Show this many tokens of the message that each retrieved reply answered."""
     passage_titles: bool = False
     """Show each passage's title and headings."""
@@ -137,6 +139,12 @@ class Stage(Memory):
     """The share of examples whose prompt has only the planner's levels, as when a caller requests none."""
     balance: Share = 0
     """How strongly examples outside `planned_share` favour pairs with rare levels, so that those can be requested."""
+    hindsight: Share = 0.8
+    """The share of examples whose first exemplar is the one most like the true reply, of the retriever's best 32.
+
+    A generator that often meets a wrong exemplar learns to make facts up. After G1, this applies only to a corpus whose
+    exemplars hold facts, as the plan's scale shows.
+    """
     frozen_layers: NonNegativeInt = 0
     """Freeze this many of the first layers, starting with the encoder's. The backward pass can then skip them."""
     train_embeddings: bool = False
@@ -146,10 +154,12 @@ class Stage(Memory):
 
 
 class G1(Stage):
-    """The first stage, which trains the generator G1 without exemplars."""
+    """The first stage, which trains the generator G1 on what the untrained retriever finds."""
 
     model: str = "google/flan-t5-small"
     """A Hugging Face name or folder of an encoder-decoder model, or of a chat model; or reg:ready."""
+    exemplar_dropout: Share = 0.1
+    """The share of examples that show no exemplar, so that G1 also learns to reply by itself."""
 
 
 class Joint(Stage):
@@ -159,30 +169,30 @@ class Joint(Stage):
     """The model that G2 starts from. If unset, the trained G1."""
     learning_rate: PositiveFloat = 3e-4
     """G2's peak learning rate."""
-    retriever_learning_rate: PositiveFloat = 2e-5
+    retriever_learning_rate: PositiveFloat = 1e-4
     """The retriever's peak learning rate."""
     rounds: PositiveInt = 2
     """The number of training rounds. The index, the planner and the candidates are refreshed after each."""
     candidates: int = Field(default=6, ge=2)
     """How many exemplars the teacher scores for each example."""
-    swap_probability: Share = 0.5
+    swap_probability: Share = 0.2
     """Candidate augmentation: the probability that a candidate is replaced by a random exemplar."""
-    teacher: Literal["tokens", "likelihood", "text", "none"] = "tokens"
+    teacher: Literal["likelihood", "tokens", "text", "none"] = "likelihood"
     """How candidate exemplars are scored to train the retriever.
 
-    tokens: by the words that G1 writes with the candidate's levels. likelihood: by G1's likelihood of the true reply.
-    text: by the candidate's own words. none: the retriever stays untrained, and G2 reads the best that it finds.
+    likelihood: by G1's likelihood of the true reply, given the candidate's text and levels. tokens: by the words that
+    G1 writes with them. text: by the candidate's own words. none: the retriever stays untrained.
     """
     teacher_temperature: PositiveFloat = 0.85
     """The softmax temperature of the teacher's scores. Higher is softer."""
-    retriever_temperature: PositiveFloat = 0.8
+    retriever_temperature: PositiveFloat = 0.1
     """The softmax temperature of the retriever's scores. Higher is softer."""
     topic_weight: NonNegativeFloat = 1.0
     """The weight of the loss that keeps the encoder near its untrained vectors, which capture the topic."""
 
 
 class Tune(Stage):
-    """The stage of `reg tune`. Freezing, LoRA, balance, accumulation and checkpointing default to the joint stage's."""
+    """The stage of `reg tune`. Hindsight, freezing, LoRA, balance and memory default to the joint stage's."""
 
     method: Method | None = None
     """The tuning method. Each method has a preset of the same name."""

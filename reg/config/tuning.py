@@ -12,7 +12,7 @@ from pydantic import (
 from reg.config.replying import MAX_TOKENS, AffectAtReply
 from reg.config.section import Inputs, Section, Share
 
-Method = Literal["likelihood", "affect", "ratings", "adversarial", "intention", "search"]
+Method = Literal["likelihood", "score", "affect", "ratings", "adversarial", "intention", "search"]
 
 
 class Affect(AffectAtReply):
@@ -36,7 +36,7 @@ class Ratings(Section):
 
 
 class Reward(Section):
-    """Tuning by reward, which the adversarial and intention methods use."""
+    """Tuning by reward, which the score, adversarial and intention methods use."""
 
     samples: int = Field(default=4, ge=2, le=64)
     """Replies sampled for each context. Their mean reward is the baseline."""
@@ -50,6 +50,8 @@ class Reward(Section):
     """The weight of the likelihood loss on the true replies, which is trained alongside the reward."""
     fit_weight: NonNegativeFloat = 0
     """How much a sample's fit to the true reply counts beside its reward. At 1, the two count equally."""
+    length_weight: NonNegativeFloat = 0
+    """The same for how near a sample's length is to the true reply's."""
     critic_examples: PositiveInt = 1920
     """How many examples the discriminator or the interlocutor is trained on before the generator is tuned."""
     candidates: int = Field(default=2, ge=0, le=16)
@@ -58,6 +60,8 @@ class Reward(Section):
     """The peak learning rate of the discriminator's encoder."""
     interlocutor: str | None = None
     """The model that plays the user: a Hugging Face chat model or an earlier intention run. Trained if unset."""
+    more_interlocutors: Inputs = []
+    """Others, named in the same way. The reward is the mean over all, so that no one's quirks pay."""
     words: Inputs = []
     """For intention=words: the words that the replies should lead the user to say."""
 

@@ -23,8 +23,8 @@ from reg.runtime.gpus import best_device
 from reg.runtime.progress import in_slices, say
 
 
-def evaluate(pipeline: ReplyPipeline, pairs: Sequence[Pair]) -> dict[str, Any]:
-    """Return the metrics of a run's replies and retrieval.
+def evaluate(pipeline: ReplyPipeline, pairs: Sequence[Pair], planned: Answers | None = None) -> dict[str, Any]:
+    """Return the metrics of a run's replies and retrieval. The planned answers are collected in `planned`, if given.
 
     Each pair is answered twice: with nothing known of its true reply ("planned"), and with that reply's levels
     requested ("steered"). An LLM's replies have no perplexity. A run that cannot reply has only retrieval metrics.
@@ -42,7 +42,7 @@ def evaluate(pipeline: ReplyPipeline, pairs: Sequence[Pair]) -> dict[str, Any]:
 
     # Steered replies are not reranked, because reranking uses the same tagger that measures obedience.
     modes = {
-        "planned": Answers(pipeline, SamplingParams(seed=0)),
+        "planned": planned or Answers(pipeline, SamplingParams(seed=0)),
         "steered": Answers(pipeline, SamplingParams(seed=0, rerank=False)),
     }
     for rows in in_slices(range(len(pairs)), BATCH, "Evaluating"):

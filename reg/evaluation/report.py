@@ -11,14 +11,20 @@ from matplotlib.figure import Figure
 
 from reg import samples
 from reg.attributes.levels import ATTRIBUTES, LEVELS
+from reg.evaluation import progress
+from reg.evaluation.answers import Answers
 from reg.evaluation.evaluate import evaluate
 from reg.evaluation.tables import tables
+from reg.generation.engines.ctranslate2_engine import convert
+from reg.generation.tasks import SamplingParams
 from reg.reply.bot import Bot
 from reg.reply.pipeline import ReplyPipeline
-from reg.run.layout import EXEMPLARS
+from reg.retrieval.encoder import Encoder
+from reg.run.layout import EXEMPLARS, Layout
 from reg.run.run import Run
 from reg.runtime.pages import render
 from reg.runtime.storage import Location
+from reg.training.loop import best_record
 
 _INDEX_BYTES = 2**28
 """If the index is larger than this, the report uses only its first shards."""
@@ -46,10 +52,13 @@ _CURVES = {
 }
 
 
-def write_report(folder: Location, valid_file: Location, device: str) -> None:
-    """Evaluate a finished run on its validation pairs, and write the page."""
+def write_report(folder: Location, valid_file: Location, device: str, start: Location | None = None) -> str | None:
+    """Evaluate a finished run on its validation pairs, and write the page.
+
+    If `start` holds the generator that it started from, compare the two, and return the verdict.
+    """
     run = Run.open(folder)
-    valid = valid_file.read_table()
+    valid = valid_file.read_table().to_pylist()
     history = run.layout.history.read_json()
     shards = run.manifest.shards
     sizes = run.manifest.files
@@ -57,10 +66,22 @@ def write_report(folder: Location, valid_file: Location, device: str) -> None:
     shard_count = np.searchsorted(cumulative_bytes, _INDEX_BYTES) + 1
     trimmed_manifest = run.manifest.model_copy(update={"shards": shards[:shard_count]})
     pipeline = ReplyPipeline(Run(run.folder, trimmed_manifest), device=device)
-    results = evaluate(pipeline, valid.to_pylist())
+    answers = Answers(pipeline, SamplingParams(seed=0))
+    results = evaluate(pipeline, valid, answers)
     prompts = samples.PROMPTS if run.has_generator else ()
     dialogues = [[{"role": "user", "content": prompt}] for prompt in prompts]
     replies = Bot(pipeline).replies(dialogues, seed=0) if dialogues else []
+    comparison: dict[str, Any] = {"verdict": None, "changes": [], "start_replies": []}
+    if start:
+        convert(Layout(start).generator, Layout(start).ctranslate2)
+        untrained = ReplyPipeline(pipeline.run, device=device, models=Layout(start))
+        (start_answers := Answers(untrained, SamplingParams(seed=0))).add(valid)
+        changes = progress.changes(start_answers, answers, valid, Encoder.load(run.layout.topic_encoder))
+        comparison = {
+            "verdict": progress.verdict(changes, imitates=run.config.tune.method in (None, "likelihood")),
+            "changes": changes,
+            "start_replies": Bot(untrained).replies(dialogues, seed=0),
+        }
     exemplars = pa.concat_tables(shard.exemplars for shard in pipeline.index.shards)
     flat_entropy = np.log(run.manifest.config.joint.candidates)
     page = render(
@@ -80,8 +101,15 @@ def write_report(folder: Location, valid_file: Location, device: str) -> None:
         },
         tables={title: Markup(table) for title, table in tables(results, "html").items()},
         samples=list(zip(prompts, replies, strict=True)),
+        stages=[
+            (title, records[0]["valid_before"][name], best["valid"][name])
+            for (stage, name), title in _curves_to_plot(history).items()
+            if name in (records := history[stage])[0].get("valid_before", ()) and (best := best_record(records))
+        ],
+        **comparison,
     )
     run.layout.report.write_bytes(page.encode())
+    return comparison["verdict"] or None
 
 
 def _curves_to_plot(history: dict[str, list[dict[str, Any]]]) -> dict[tuple[str, str], str]:
@@ -102,8 +130,9 @@ def _plot_curve(title: str, history: list[dict[str, Any]], name: str, flat_entro
         points = np.array([(record["step"], record["train"][name]) for record in history])
         windows = np.array_split(points, min(len(history), 20))
         axes.plot(*np.array([window.mean(axis=0) for window in windows]).T, color="#3b6ea5", label="train")
-    if valid := [(record["step"], record["valid"][name]) for record in history if name in record.get("valid", ())]:
-        axes.plot(*zip(*valid, strict=True), "o", color="#d9822b", label="valid")
+    validations = [(0, history[0].get("valid_before", {})), *((one["step"], one.get("valid", {})) for one in history)]
+    if valid := [(step, metrics[name]) for step, metrics in validations if name in metrics]:
+        axes.plot(*zip(*valid, strict=True), "o-", color="#d9822b", label="valid")
     if (start := history[-1].get("valid", {}).get(f"start_{name}")) is not None:
         axes.axhline(start, color="grey", linestyle="--")
     if name == "teacher_entropy":

@@ -18,7 +18,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from reg import samples
 from reg.config.training import READY, Prompt
-from reg.generation import granite  # noqa: F401
+from reg.generation import architectures  # noqa: F401
 from reg.generation.prompt import ChatPrompts, PromptBuilder, TokenPrompts
 from reg.generation.vocabulary import add_control_tokens
 from reg.runtime.hub import READY_BASE, HubModel

@@ -8,6 +8,7 @@ from reg.attributes.levels import LEVELS
 from reg.errors import UpstreamError
 from reg.generation.draft import Draft
 from reg.generation.writers.content import escape_control_tokens
+from reg.messages import asks
 
 _EXEMPLAR_CHARACTERS = 400
 _OPENING = "First react warmly to what they just said, with their own details."
@@ -37,7 +38,7 @@ _ABOUT_ROLES = re.compile(r"system|\brole|template|alternate|developer instructi
 
 def asks_the_caller(draft: Draft, has_instructions: bool) -> bool:
     """Return whether the caller's own instructions may hold the answer. Any guidance draws a small LLM away from it."""
-    return has_instructions and "?" in draft.dialogue[-1]["content"]
+    return has_instructions and asks(draft.dialogue)
 
 
 def guidance_for(draft: Draft, exemplars: list[dict[str, Any]], has_instructions: bool) -> str:

@@ -9,6 +9,9 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from datetime import date
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -28,6 +31,11 @@ _PASSAGE = "Reply using this:"
 _QUERY = f"Write a search query for the fact that the user needs, or {NO_QUERY}."
 _REVERSE = "Guess the message that this answers."
 _SPEAKER = "You are a person telling a friend what happened to you, and how you feel. Answer in a sentence or two."
+_NOW = re.compile(r"""strftime_now\((["'][^"']*["'])\)""")
+_TODAY = date(2025, 1, 1)
+"""What a template takes for the date. It is fixed, or the prompt would differ each day."""
+_SWITCHES = ("/think", "/no_think", "/system_override")
+"""Plain text that some templates obey."""
 _CHARACTERS_PER_TOKEN = 16
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _SPACE_MARKERS = "▁Ġ"
@@ -219,7 +227,9 @@ class ChatPrompts(PromptBuilder):
         # Markers such as <think> and <tool_call> steer a model too, although they are not flagged as special.
         controls = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
         super().__init__(tokenizer, limits, controls)
-        self._control_pattern = re.compile(f"(?=(?:{'|'.join(map(re.escape, controls))})).", re.IGNORECASE)
+        self._template = _NOW.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.get_chat_template())
+        spellings = "|".join(map(re.escape, (*controls, *_SWITCHES)))
+        self._control_pattern = re.compile(f"(?=(?:{spellings})).", re.IGNORECASE)
 
     def source(
         self,
@@ -247,6 +257,16 @@ class ChatPrompts(PromptBuilder):
         lines += [f"{_PASSAGE} {self._single_line(passage, self.limits.passage_tokens)}" for passage in passages]
         return self._with_instruction("\n".join(lines), dialogue)
 
+    @cached_property
+    def shared_start(self) -> list[int]:
+        """The tokens that every reply's prompt starts with, which an engine need read only once."""
+        instruction = self.limits.instruction
+        first, second = (
+            self._with_instruction(text, [{"role": "user", "content": message}])
+            for text, message in ((instruction, "a"), (f"{instruction}\nExample:", "the"))
+        )
+        return [token for token, _ in takewhile(lambda both: both[0] == both[1], zip(first, second, strict=False))]
+
     def _exemplar_line(self, exemplar: Pair) -> str:
         reply = self._single_line(exemplar["reply"], self.limits.exemplar_tokens)
         if not (limit := self.limits.exemplar_message_tokens):
@@ -272,7 +292,7 @@ class ChatPrompts(PromptBuilder):
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
-            date_string="1 Jan 2025",  # fixed, or Llama's template would give a different prompt each day
+            chat_template=self._template,
         )
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 

@@ -35,8 +35,7 @@ class Drafter:
         plan = self.planner.plan(dialogues, vectors, to_codes(steering), to_points(steering))
 
         counts = [request.exemplars or self._exemplars for request in requests]
-        preferences = scoring.steering(plan, self._weights, strict=True)
-        queries = scoring.queries(self.encoder, vectors, preferences, self._weights)
+        queries = scoring.queries(self.encoder, vectors, plan, self._weights, strict=True)
         excluded = [request.exclude for request in requests]
         filters = [request.where for request in requests]
         found, degraded = self._index.find(queries, max(*counts, self._neighbours), excluded, filters)

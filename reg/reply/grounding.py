@@ -14,7 +14,7 @@ from reg.errors import InputError, UpstreamError
 from reg.generation.draft import Draft
 from reg.generation.writers.llm import LlmWriter
 from reg.generation.writers.local import LocalWriter
-from reg.messages import Dialogue
+from reg.messages import Dialogue, asks
 from reg.retrieval.encoder import Encoder
 from reg.runtime.hub import HubModel
 from reg.runtime.progress import say
@@ -86,11 +86,10 @@ class Grounder:
             context = [] if is_bare else [message["content"] for message in dialogue]
             # A tuned generator has learnt when to search the web, and misses many questions about a user's documents.
             may_ask = self._query_writer is None or isinstance(source, Location)
-            is_doubtful = not query and need.probability < _SURE_NEED and "?" not in dialogue[-1]["content"]
+            is_doubtful = not query and need.probability < _SURE_NEED and not asks(dialogue)
             if query := query or (question if may_ask and need.probability >= self._config.search.min_need else ""):
-                search = partial(self._grounded, drafts[row], question, context, query, self.provider(source))
                 searches[row] = self._pool.submit(
-                    partial(_only_if_found, search, drafts[row]) if is_doubtful else search
+                    self._grounded, drafts[row], question, context, query, self.provider(source), is_doubtful
                 )
         return [searches.get(row) for row in range(len(drafts))]
 
@@ -111,19 +110,24 @@ class Grounder:
         context: list[str],
         pending_query: str | Callable[[], str],
         provider: Provider,
+        is_doubtful: bool,
     ) -> Draft:
         """Return the draft with its search results, or marked as degraded if the search fails or finds nothing."""
         query = None
         found = []
+        has_failed = False
         try:
             if not (query := as_query(pending_query if isinstance(pending_query, str) else pending_query())):
                 return draft
             if passages := list(dict.fromkeys(provider.find(query, question, context))):
                 found = self._ranked(passages, query, question, keep_order=isinstance(provider, Documents))
         except (Unavailable, UpstreamError, OSError) as error:
+            has_failed = True
             if str(error) not in self._reported_errors:
                 self._reported_errors.add(str(error))
                 say(f"Search failed, so the reply goes without: {error}")
+        if not found and is_doubtful:  # someone who may have asked nothing is not told that no answer was found
+            return replace(draft, query=query, degraded=has_failed)
         if not found:
             return replace(draft, query=query, degraded=True, notice=self._config.search.notice, found_nothing=True)
         return replace(draft, query=query, found=tuple(found), sources=tuple(found[: self._passages]))
@@ -143,9 +147,3 @@ class Grounder:
     def _embed(self, encoder: Encoder, texts: Sequence[str], as_documents: bool = False) -> np.ndarray:
         with self._model_lock:
             return encoder.embed_texts(texts, as_documents)
-
-
-def _only_if_found(search: Callable[[], Draft], draft: Draft) -> Draft:
-    """Someone who may have asked nothing is not told that no answer was found."""
-    searched = search()
-    return replace(draft, query=searched.query) if searched.found_nothing else searched

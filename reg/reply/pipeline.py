@@ -29,8 +29,10 @@ from reg.reply.screening import answer_crisis
 from reg.reply.turn import Output, ReplyRequest, Turn, before_stop
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import Finder, Index
+from reg.run.layout import Layout
 from reg.run.run import Run
 from reg.runtime.gpus import best_device
+from reg.runtime.storage import Location
 from reg.runtime.workers import thread_limit
 from reg.safety.screen import Screen
 from reg.search.places import SearchSource
@@ -67,8 +69,13 @@ class ReplyPipeline:
         shards: Finder | None = None,
         batch_size: int = BATCH,
         in_bulk: bool = False,
+        models: Layout[Location] | None = None,
     ) -> None:
-        """`shards` stands in for the index, which is then never loaded. `in_bulk` favours throughput over latency."""
+        """`shards` stands in for the index, which is then never loaded, and `models` for the run's generator.
+
+        `in_bulk` favours throughput over latency.
+        """
+        self._models = models or run.layout
         self.run = run
         self.config = config or run.reply_config()
         self.search = search
@@ -107,7 +114,7 @@ class ReplyPipeline:
 
     @cached_property
     def _own_generator(self) -> LocalWriter:
-        return LocalWriter(self.run, self.config, self.device, self._in_bulk)
+        return LocalWriter(self.run, self.config, self.device, self._in_bulk, self._models)
 
     @cached_property
     def _grounder(self) -> Grounder:

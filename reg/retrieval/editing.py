@@ -19,6 +19,7 @@ from reg.corpus.pairs import PAIR
 from reg.corpus.reader import Inputs, open_corpus
 from reg.errors import InputError
 from reg.retrieval import vectors
+from reg.retrieval.adding import BATCH_SIZE, prepare_exemplars, worth_adding
 from reg.retrieval.filters import Where, check_columns, matching_rows
 from reg.retrieval.index import Shard, kept_among, kept_columns, shard_of
 from reg.retrieval.removed import (
@@ -35,16 +36,17 @@ from reg.retrieval.removed import (
 from reg.run.layout import shard_folder
 from reg.run.run import Run
 from reg.runtime.lease import Lease, leased
-from reg.runtime.progress import in_slices, say
+from reg.runtime.progress import say
 from reg.runtime.storage import Location
 from reg.safety.pseudonyms import PREFIX, shown_id, stored_id, with_stored_ids
 from reg.safety.redaction import redact_pairs
 
-_BATCH_SIZE = 1024
 _LOCK_TIMEOUT_SECONDS = 60
 
 
-def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) -> dict[str, int]:
+def add(
+    run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = (), even_poor: bool = False
+) -> dict[str, int]:
     """Add conversations, and return their counts and the index's new version.
 
     The columns that the index keeps already are kept for these too, so that whoever is deleted is deleted whole.
@@ -53,7 +55,7 @@ def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) ->
     with open_corpus(inputs, replace(options, keep=tuple(kept))) as corpus:
         columns = [name for name in corpus.schema.names if name in (*RESERVED_COLUMNS, *kept)]
         corpus.may_be_empty = True
-        batches = [batch.select(columns) for batch in corpus.batches(_BATCH_SIZE)]
+        batches = [batch.select(columns) for batch in corpus.batches(BATCH_SIZE)]
     say(f"Read {corpus.tally.line()}")
     if not batches:
         return {"added": 0, "replaced": 0, "left out": 0, "version": run.manifest.index_version}
@@ -65,7 +67,8 @@ def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) ->
         if lacking := pairs[name].null_count:
             say(f"{lacking:,} pairs have no {name}, so no filter on it will find them")
     stored_pairs = with_stored_ids(redact_pairs(pairs)) if run.config.data.redact else pairs
-    exemplars, keys, taggers = _prepare_exemplars(run, stored_pairs, kept)
+    exemplars, keys, taggers = prepare_exemplars(run, stored_pairs, kept)
+    is_good = worth_adding(stored_pairs, None if even_poor else run.config.data.min_empathy)
 
     with _editing_index(run) as edit:
         removed = removed_among(pairs, edit.run.manifest, corpus.terms)
@@ -82,13 +85,13 @@ def add(run: Run, inputs: Inputs, options: Options, keep: Sequence[str] = ()) ->
         replaced = 0
         held = {name for file in edit.run.exemplar_files for name in _ids_in(file) if name in outdated}
         for number in sorted({*shard_numbers.tolist(), *(shard_of(name, len(run.shards)) for name in held)}):
-            new_rows = np.array(rows)[shard_numbers == number]
+            new_rows = np.array(rows)[(shard_numbers == number) & is_good[rows]]
             dropped = edit.rewrite(number, outdated, exemplars.take(new_rows), keys[new_rows])
             replaced += len(dropped["conversation_id"].unique())
         if rows:
             edit.manifest.terms |= corpus.terms
             edit.manifest.taggers = sorted({*edit.manifest.taggers, *taggers})
-    count = len({given_ids[row] for row in rows})
+    count = len({given_ids[row] for row in rows if is_good[row]})
     return {
         "added": max(count - replaced, 0),
         "replaced": replaced,
@@ -288,35 +291,3 @@ def _delete_stale_files(run: Run, lease: Lease) -> None:
     run.layout.report.delete_partial_writes()
     if run.layout.job.exists():
         run.layout.work.delete()
-
-
-def _prepare_exemplars(run: Run, pairs: pa.Table, kept: list[str]) -> tuple[pa.Table, np.ndarray, list[str]]:
-    """Tag and embed the pairs. Return the exemplars as a shard stores them, their keys, and the taggers' names."""
-    from reg.attributes.affect import AffectModel
-    from reg.attributes.tagger import LoadedTagger, with_tags
-    from reg.attributes.tagger_model import TaggerModel
-    from reg.retrieval import scoring
-    from reg.retrieval.encoder import Encoder
-    from reg.retrieval.index import to_column
-    from reg.retrieval.planner import Planner
-    from reg.runtime.gpus import best_device
-
-    tagger = LoadedTagger(TaggerModel.load(run.layout.tagger))
-    planner = Planner.load(run.layout.planner)
-    folders = {"vector": run.layout.retriever, "topic": run.layout.topic_encoder}
-    encoders = {column: Encoder.load(folder).to(best_device()) for column, folder in folders.items()}
-    affect_model = AffectModel.load(run.layout.affect) if run.was_tuned("affect") else None
-    parts = []
-    taggers = set()
-    for rows in in_slices(range(len(pairs)), _BATCH_SIZE, "Indexing"):
-        batch = with_tags(pairs.slice(rows[0], len(rows)), tagger, keep_others=not run.config.data.tagger)
-        taggers |= set(batch["tagger"].to_pylist())
-        for column, encoder in encoders.items():
-            embedded = encoder.embed(batch["context"].to_pylist(), run.config.precision)
-            batch = batch.append_column(column, to_column(embedded))
-        if affect_model:
-            batch = affect_model.add_columns(batch)
-        parts.append(scoring.indexed(batch, planner, kept))
-    exemplars = pa.concat_tables(table for table, _ in parts)
-    all_keys = np.vstack([keys for _, keys in parts])
-    return exemplars, all_keys, sorted(taggers)

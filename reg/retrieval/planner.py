@@ -52,6 +52,8 @@ class Plan:
     """[dialogues, 3] the reply's emotion, predicted where not requested. No columns in a run without affect."""
     emotion_requested: np.ndarray
     """True where the caller chose the value in `emotion`."""
+    scale: float = 1
+    """How much the planned levels and the user's emotion count in retrieval. `calibration.py` chooses it."""
 
     def emotion_of(self, row: int) -> list[tuple[float, bool]]:
         """Return one dialogue's planned emotion as a prompt takes it: (value, was requested) for each dimension."""
@@ -88,6 +90,7 @@ class Planner(nn.Module):
     prior: Tensor
     polarity: Tensor
     affect: Tensor
+    scale: Tensor
 
     def __init__(self, width: int, emotions: int, dimensions: int = 0) -> None:
         super().__init__()
@@ -95,6 +98,7 @@ class Planner(nn.Module):
         self.register_buffer("prior", torch.zeros(len(COMBINATIONS)))
         self.register_buffer("polarity", torch.zeros(emotions))
         self.register_buffer("affect", torch.zeros(width + 1, dimensions))
+        self.register_buffer("scale", torch.ones(1))
         self.hidden = nn.Sequential(nn.Dropout(0.15), nn.Linear(width, 256), nn.GELU(), nn.Dropout(0.5))
         self.each_level = nn.Linear(256, len(ATTRIBUTES) * len(LEVELS))
         self.each_combination = nn.Linear(256, len(COMBINATIONS))
@@ -155,6 +159,7 @@ class Planner(nn.Module):
             user_polarity.numpy(),
             emotion,
             ~np.isnan(wanted),
+            float(self.scale),
         )
 
     @classmethod

@@ -6,6 +6,8 @@ cosine of the two contexts
 + feeling_weight × the probability that both contexts show the same emotion
 − clash_weight × the probability that they show emotions of opposite polarity
 − emotion_weight × the squared distance of its reply from a requested emotion, in a run with affect
+
+The planner's scale multiplies the terms of level_weight, feeling_weight and clash_weight.
 """
 
 import zlib
@@ -50,29 +52,28 @@ def with_emotions(keys: np.ndarray, pairs: pa.Table) -> np.ndarray:
     return np.hstack([keys, points, points**2, np.ones_like(points[:, :1])])
 
 
-def steering(plan: Plan, config: Retriever, *, strict: bool) -> np.ndarray:
-    """Return the part of each query that the plan decides.
-
-    With `strict`, requested levels act as a filter. Training turns it off, because its scores must stay comparable.
-    """
-    weights = np.where(plan.requested & strict, REQUEST_WEIGHT, config.level_weight).repeat(len(LEVELS), axis=1)
+def preferences(plan: Plan, config: Retriever) -> np.ndarray:
+    """Return the part of each query that the planned levels and the user's emotion decide."""
     user_emotions = config.feeling_weight * plan.user_emotions - config.clash_weight * plan.clash
-    terms = [weights * (one_hot(plan.levels) - 1), user_emotions]
-    if plan.emotion.size:
-        emotion_weights = config.emotion_weight * plan.emotion_requested
-        terms += [
-            2 * emotion_weights * plan.emotion,
-            -emotion_weights,
-            -(emotion_weights * plan.emotion**2).sum(axis=1, keepdims=True),
-        ]
-    return np.hstack(terms).astype(np.float32)
+    terms = np.hstack([config.level_weight * (one_hot(plan.levels) - 1), user_emotions])
+    return (plan.scale * terms).astype(np.float32)
 
 
 @torch.no_grad()
-def queries(encoder: Encoder, vectors: np.ndarray, steer: np.ndarray, config: Retriever) -> np.ndarray:
-    """Return the index queries for embedded contexts. With `config.random`, noise replaces each embedding."""
+def queries(encoder: Encoder, vectors: np.ndarray, plan: Plan, config: Retriever, *, strict: bool) -> np.ndarray:
+    """Return the index queries for embedded contexts. With `config.random`, noise replaces each embedding.
+
+    With `strict`, requested levels act as a filter. Training turns it off, because its scores must stay comparable.
+    """
     if config.random:
         noise = [np.random.default_rng(zlib.crc32(row.tobytes())).normal(size=len(row)) for row in vectors]
         vectors = (noise / np.linalg.norm(noise, axis=1, keepdims=True)).astype(np.float32)
-    device = encoder.model.device
-    return encoder.query(torch.tensor(vectors, device=device), torch.tensor(steer, device=device)).cpu().numpy()
+    inputs = (torch.tensor(array, device=encoder.model.device) for array in (vectors, preferences(plan, config)))
+    terms = [encoder.query(*inputs).cpu().numpy()]
+    if strict:
+        demands = REQUEST_WEIGHT * plan.requested.repeat(len(LEVELS), axis=1) * (one_hot(plan.levels) - 1)
+        terms[0][:, vectors.shape[1] :][:, : demands.shape[1]] += demands
+    if plan.emotion.size:
+        weights = config.emotion_weight * plan.emotion_requested
+        terms += [2 * weights * plan.emotion, -weights, -(weights * plan.emotion**2).sum(axis=1, keepdims=True)]
+    return np.hstack(terms).astype(np.float32)

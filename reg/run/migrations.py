@@ -52,7 +52,20 @@ def _from_4(manifest: Stored) -> Stored:
     return manifest | {"config": config}
 
 
-_STEPS: dict[int, Callable[[Stored], Stored]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4}
+def _from_5(manifest: Stored) -> Stored:
+    """In format 6, poor pairs are left out, and G1 reads exemplars, with the messages that they answered."""
+    config = dict(manifest["config"])
+    for section, earlier in (
+        ("data", {"min_empathy": None}),
+        ("g1", {"exemplar_dropout": 1, "hindsight": 0}),
+        ("joint", {"hindsight": 0}),
+        ("prompt", {"exemplar_message_tokens": 0}),
+    ):
+        config[section] = earlier | config[section]
+    return manifest | {"config": config}
+
+
+_STEPS: dict[int, Callable[[Stored], Stored]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4, 5: _from_5}
 
 
 def migrate_manifest(manifest: Stored) -> Stored:
@@ -62,6 +75,7 @@ def migrate_manifest(manifest: Stored) -> Stored:
 
 
 def migrate_planner(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Before format 3, a planner knew no emotion's polarity and had no head for affect."""
+    """Before format 3, a planner knew no emotion's polarity and had no head for affect. Before 6, it had no scale."""
     width, emotions = weights["emotion_weight"].shape
-    return {"polarity": np.zeros(emotions, np.float32), "affect": np.zeros((width + 1, 0), np.float32)} | weights
+    defaults = {"polarity": np.zeros(emotions), "affect": np.zeros((width + 1, 0)), "scale": np.ones(1)}
+    return {name: value.astype(np.float32) for name, value in defaults.items()} | weights

@@ -24,6 +24,7 @@ class Addition(BaseModel):
 
     rows: list[dict[str, Any]] = Field(min_length=1, description="Conversations, messages or pairs, as in a file.")
     keep: list[str] = Field([], description="Their fields to keep and filter by, besides those kept already.")
+    all: bool = Field(False, description="Also add the pairs that the scorer rates poorly.")
 
 
 class Removal(BaseModel):
@@ -45,7 +46,7 @@ def index_routes(settings: Settings) -> APIRouter:
     @routes.post("/add")
     async def add(body: Addition) -> dict[str, int]:
         """Add conversations, as `reg index add` does. Searches find them within seconds."""
-        return await edited(lambda run: editing.add(run, [in_memory(body.rows)], Options(), body.keep))
+        return await edited(lambda run: editing.add(run, [in_memory(body.rows)], Options(), body.keep, body.all))
 
     @routes.post("/remove")
     async def remove(body: Removal) -> dict[str, int]:

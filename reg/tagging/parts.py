@@ -43,14 +43,17 @@ def tag_parts(
     and returns a function that adds that model's columns.
     """
     model.save(work)
-    executor.allocate(1)  # waits for a free node, or refuses
-    nodes = executor.free_nodes()
-    pool = WorkerPool(max(sum(node.cores for node in nodes), 1), threads=1)
-    gpu_workers = sum(min(node.cores, ACTORS_PER_GPU * node.gpus) for node in nodes)
+    pool = worker_per_core(executor)
+    gpu_workers = sum(min(node.cores, ACTORS_PER_GPU * node.gpus) for node in executor.free_nodes())
     if may_use_gpus and gpu_workers and model.network and executor.has_gpus(1):
         pool = WorkerPool(gpu_workers, threads=1, gpus=1 / ACTORS_PER_GPU)
     tagger = partial(_PartTagger, work, sources, targets, pool.device, keep_others, more_columns)
     executor.map_parts(label, tagger, targets, sizes, pool)
+
+
+def worker_per_core(executor: Executor) -> WorkerPool:
+    executor.allocate(1)  # waits for a free node, or refuses
+    return WorkerPool(max(sum(node.cores for node in executor.free_nodes()), 1), threads=1)
 
 
 class _PartTagger:

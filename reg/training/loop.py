@@ -104,12 +104,17 @@ class Loop:
         """Train up to the schedule's stop. `after_step` receives the steps done, and whether a checkpoint is due."""
         while not schedule.is_over(self.history):
             step = len(self.history)
+            record: dict[str, Any] = {"step": step + 1}
+            if not step and validation and not self.objective.has_review:
+                record["valid_before"] = self._validate(validation)
             started = time.perf_counter()
             metrics = self._step(batch_at(step), schedule.rate(step))
-            record: dict[str, Any] = {"step": step + 1, "seconds": time.perf_counter() - started, "train": metrics}
+            record |= {"seconds": time.perf_counter() - started, "train": metrics}
             due = (step + 1) % schedule.checkpoint_steps == 0 or step + 1 == schedule.stop_step
             if due and validation:
-                record |= self._review(validation) or {"valid": self._validate(validation)}
+                record |= (
+                    self._review(validation) if self.objective.has_review else {"valid": self._validate(validation)}
+                )
             self.history.append(record)
             after_step(step + 1, due)
 
@@ -138,10 +143,10 @@ class Loop:
         return totals
 
     @torch.no_grad()
-    def _review(self, batches: Sequence[Batch]) -> dict[str, Any] | None:
+    def _review(self, batches: Sequence[Batch]) -> dict[str, Any]:
         """Run the objective's review on rank 0, and return its result on every worker."""
         with autocast(self.device, self.precision):
-            review = [self.objective.review(batches) if rank_and_workers()[0] == 0 else None]
+            review = [self.objective.review(batches) if rank_and_workers()[0] == 0 else {}]
         if self.workers > 1:
             dist.broadcast_object_list(review)
         return review[0]

@@ -18,6 +18,7 @@ from reg.evaluation.answers import Answers, losses, perplexity
 from reg.evaluation.generate import reply_json_line
 from reg.generation.tasks import SamplingParams
 from reg.metrics import text
+from reg.reply.choosing import copied_share
 from reg.reply.pipeline import BATCH, ReplyPipeline
 from reg.retrieval.encoder import Encoder
 from reg.runtime.progress import in_slices
@@ -87,6 +88,8 @@ def score_variant(pipeline: ReplyPipeline, pairs: Sequence[Pair], label: str, re
         aligned[rows, 0] = 100 * (to_codes(answers.top_exemplars) == truth[rows]).all(axis=1)
         aligned[rows, 1] = 1  # the count: a turn without exemplars stays out of the mean
         turns["blind_alignment"] = aligned.tolist()
+        copied = (copied_share(answers.texts[row], [answers.drafts[row].exemplars[0]["reply"]], 3) for row in rows)
+        corpus_level["copied"] = 100 * sum(copied) / max(len(rows), 1)
         corpus_level["perplexity_with_wrong_exemplars"] = perplexity(np.sum(swapped_losses, axis=0))
     return {"turns": turns, "whole": corpus_level}
 

@@ -14,17 +14,17 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-retrieval": _UNTRAINED | {"prompt.exemplars": 0, "rerank.exemplars": 0},
     "random": _UNTRAINED | {"retriever.random": True},
     "semantic": _UNTRAINED,
-    "no-attributes": {"prompt.levels": False, "retriever.level_weight": 0, "joint.teacher": "text"},
-    "no-token-scores": {"joint.teacher": "likelihood"},
+    "no-attributes": {"prompt.levels": False, "retriever.level_weight": 0},
+    "no-token-scores": {"joint.teacher": "none"},
     "no-augmentation": {"joint.swap_probability": 0},
 }
 
 
 def variants_of(config: Config, only: Sequence[str]) -> dict[str, Config]:
     """Return each variant's config. Full REG is always included, since the others are measured against it."""
-    if config.task != "replies" or config.joint.teacher != "tokens" or not config.prompt.exemplars:
+    if config.task != "replies" or config.joint.teacher == "none" or not config.prompt.exemplars:
         raise InputError(
-            "an ablation starts from full REG; use task=replies, joint.teacher=tokens and prompt.exemplars above 0"
+            "an ablation starts from full REG; use task=replies, a joint.teacher and prompt.exemplars above 0"
         )
     if unknown_name := next((name for name in only if name not in VARIANTS), None):
         raise unknown("variant", unknown_name, VARIANTS)

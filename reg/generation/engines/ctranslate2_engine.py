@@ -63,6 +63,7 @@ class CTranslate2Engine:
         self._tokenizer = prompts.tokenizer
         self._is_chat = isinstance(prompts, ChatPrompts)
         self._banned_tokens = prompts.banned_tokens
+        self._start = self._token_strings([prompts.shared_start])[0] if isinstance(prompts, ChatPrompts) else []
         device = working_device(device)
         threads = torch.get_num_threads()
         # A chat model's batches run one after another, so it gains nothing from more workers.
@@ -151,6 +152,10 @@ class CTranslate2Engine:
         try:
             if self._is_chat:
                 options |= {"include_prompt_in_result": False, "end_token": [end]}
+                shared = len(self._start)
+                if shared and all(source[:shared] == self._start for source in sources):
+                    options["static_prompt"] = self._start
+                    sources = [source[shared:] for source in sources]
                 if options.get("return_alternatives"):  # in this mode the lengths include the prompt's tokens
                     shortest += len(sources[0]) - 1
                     longest += len(sources[0]) - 1

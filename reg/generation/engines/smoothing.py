@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from reg import samples
 from reg.messages import SIDES
 
-_LLAMA_LIKE = ("granite", "llama", "mistral", "qwen2", "qwen3")
+_LLAMA_LIKE = ("granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
 _STRENGTH = 0.75
 """The share of the unevenness that moves from the activations into the weights. At 0.5, SmolLM2 gains little."""
 

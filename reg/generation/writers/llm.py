@@ -69,7 +69,17 @@ class LlmWriter:
 
     async def _write(self, task: WritingTask) -> None:
         """Write a task's candidates, with a separate request for each, since many servers ignore `n`."""
-        requests = [asyncio.ensure_future(self._candidate(task, number)) for number in range(task.candidates)]
+        draft, llm = task.draft, self._config.llm
+        guidances = [
+            guidance_for(
+                draft, draft.exemplars[number :: task.candidates][: llm.exemplars], bool(task.params.instructions)
+            )
+            for number in range(task.candidates)
+        ]
+        temperature = llm.temperature if task.params.temperature is None else task.params.temperature
+        if temperature == 0:  # the same request would bring the same reply
+            guidances = list(dict.fromkeys(guidances))
+        requests = [asyncio.ensure_future(self._candidate(task, *numbered)) for numbered in enumerate(guidances)]
         try:
             task.finish(await asyncio.gather(*requests))
         except UpstreamError as error:
@@ -78,12 +88,9 @@ class LlmWriter:
             for request in requests:
                 request.cancel()
 
-    async def _candidate(self, task: WritingTask, number: int) -> Completion:
-        """Each candidate sees other exemplars, so that they differ even where the server decodes greedily."""
+    async def _candidate(self, task: WritingTask, number: int, guidance: str) -> Completion:
         params, draft, llm = task.params, task.draft, self._config.llm
         instructions = [{"role": "system", "content": text} for text in params.instructions]
-        exemplars = draft.exemplars[number :: task.candidates][: llm.exemplars]
-        guidance = guidance_for(draft, exemplars, bool(instructions))
         options = {
             "temperature": params.temperature if params.temperature is not None else llm.temperature,
             "top_p": params.top_p if params.top_p is not None else llm.top_p,

@@ -23,8 +23,10 @@ from reg.generation.generator import Generator, load_prompts
 from reg.generation.prompt import NO_QUERY, ChatPrompts
 from reg.generation.tasks import Completion, WritingTask
 from reg.messages import Dialogue
+from reg.run.layout import Layout
 from reg.run.run import Run
 from reg.runtime.pretrained import uses_bf16
+from reg.runtime.storage import Location
 from reg.safety.crisis import is_crisis_reply
 
 _RERANKED_TOGETHER = 4
@@ -54,17 +56,18 @@ class _BatchSettings(NamedTuple):
 class LocalWriter:
     """A writer that decodes with the run's generator, batching tasks where it can."""
 
-    def __init__(self, run: Run, config: ReplyConfig, device: str, in_bulk: bool) -> None:
+    def __init__(self, run: Run, config: ReplyConfig, device: str, in_bulk: bool, models: Layout[Location]) -> None:
         self._run = run
+        self._models = models
         self._config = config
         self._device = device
         self._in_bulk = in_bulk
         self._torch_thread = ThreadPoolExecutor(1)
-        self.prompts = load_prompts(run.layout.generator, run.config.prompt)
+        self.prompts = load_prompts(models.generator, run.config.prompt)
         self.engine: Engine = (
             self._torch
             if config.decoding.engine == "torch"
-            else CTranslate2Engine(run.layout.ctranslate2, self.prompts, device, in_bulk)
+            else CTranslate2Engine(models.ctranslate2, self.prompts, device, in_bulk)
         )
 
     @cached_property
@@ -72,7 +75,7 @@ class LocalWriter:
         # In fp32 the ready-made run's model would take 7 GB.
         is_large = isinstance(self.prompts, ChatPrompts) and self._run.generator_bytes > _LARGE_BYTES
         dtype = torch.bfloat16 if is_large and uses_bf16(torch.device(self._device), "auto") else torch.float32
-        return TorchEngine(Generator.load(self._run.layout.generator, dtype).to(self._device), self.prompts)
+        return TorchEngine(Generator.load(self._models.generator, dtype).to(self._device), self.prompts)
 
     @cached_property
     def _word_offsets(self) -> torch.Tensor:

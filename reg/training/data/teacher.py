@@ -10,13 +10,12 @@ from rouge_score.rouge_scorer import RougeScorer
 from sacrebleu import BLEU
 
 from reg.attributes.levels import ATTRIBUTES, to_codes
-from reg.config.replying import Decoding
+from reg.config.replying import MAX_TOKENS, Decoding
 from reg.corpus.pairs import Pair
 from reg.generation.engines.base import Engine
 from reg.generation.prompt import PromptBuilder
 
 Exemplars = Sequence[Sequence[Mapping[str, Any]]]
-_DECODING = Decoding(min_tokens=1, max_tokens=24, no_repeat_tokens=3)
 _BLEU = BLEU(lowercase=True, effective_order=True)
 _ROUGE = RougeScorer(["rougeL"])
 
@@ -45,7 +44,7 @@ def text_match_scores(pairs: Sequence[Pair], candidates: Exemplars) -> np.ndarra
 
 
 class Teacher:
-    """Scores a candidate's levels by G1's likelihood of the true reply, or by the reply that G1 writes with them."""
+    """Shows G1 a candidate's text and levels, and scores it by the true reply's likelihood or by what G1 writes."""
 
     def __init__(self, engine: Engine, prompts: PromptBuilder, kind: str) -> None:
         self._engine = engine
@@ -53,21 +52,19 @@ class Teacher:
         self._kind = kind
 
     def __call__(self, pairs: Sequence[Pair], candidates: Exemplars) -> np.ndarray:
-        """Return the standardised scores, [pairs, candidates]."""
-        # G1 sees a candidate's levels alone, so candidates with equal levels share one pass.
-        cases = [
-            [(number, tuple(codes)) for codes in to_codes(exemplars).tolist()]
-            for number, exemplars in enumerate(candidates)
-        ]
-        distinct = sorted({case for row in cases for case in row})
+        """Return the scores, [pairs, candidates]."""
         requested = [True] * len(ATTRIBUTES)
-        sources = [self._prompts.source(pairs[number]["context"], codes, requested) for number, codes in distinct]
-        targets = [self._prompts.target(pairs[number]["reply"]) for number, _ in distinct]
+        shown = min(self._prompts.limits.exemplars, 1)
+        sources = [
+            self._prompts.source(pair["context"], levels, requested, [exemplar] * shown)
+            for pair, exemplars in zip(pairs, candidates, strict=True)
+            for exemplar, levels in zip(exemplars, to_codes(exemplars), strict=True)
+        ]
+        targets = [self._prompts.target(pair["reply"]) for pair in pairs for _ in candidates[0]]
         if self._kind == "likelihood":
-            scores = [-loss for loss in self._engine.score(sources, targets)]
-        else:
-            generated = self._engine.generate(sources, _DECODING)
-            text = self._prompts.text
-            scores = [token_match(text(reply), text(truth)) for reply, truth in zip(generated, targets, strict=True)]
-        score_by_case = dict(zip(distinct, scores, strict=True))
-        return standardise(np.array([[score_by_case[case] for case in row] for row in cases]))
+            return -np.reshape(self._engine.score(sources, targets), (len(pairs), -1))
+        limit = self._prompts.limits.reply_tokens
+        generated = self._engine.generate(sources, Decoding(min_tokens=1, max_tokens=min(limit, MAX_TOKENS)))
+        text = self._prompts.text
+        scores = [token_match(text(reply), text(truth)) for reply, truth in zip(generated, targets, strict=True)]
+        return standardise(np.reshape(scores, (len(pairs), -1)))

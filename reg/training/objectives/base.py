@@ -29,14 +29,18 @@ class Objective(nn.Module, ABC):
     def save(self, folder: Path) -> None:
         """Write the trained models in the layout that they were loaded from. The objective is not used afterwards."""
 
-    def review(self, validation: Sequence[Batch]) -> dict[str, Any] | None:
-        """Run a validation that is not a sum over examples, or return None to have the loop validate with `forward`.
+    @property
+    def has_review(self) -> bool:
+        return type(self).review is not Objective.review
+
+    def review(self, validation: Sequence[Batch]) -> dict[str, Any]:
+        """Run a validation that is not a sum over examples. Unless this is overridden, the loop uses `forward`.
 
         The result has the metrics under "valid", and either the checkpoint's metric under "merit" or the reason to stop
         under "stopped". Only one worker calls this. The checkpoint with the highest metric is kept, and is the result
         of training.
         """
-        return None
+        raise NotImplementedError
 
     def layers(self) -> list[nn.Module]:
         """Return the large repeated blocks, which can be sharded and recomputed one at a time."""

@@ -27,7 +27,8 @@ def distillation_loss(teacher: Tensor, scores: Tensor, teacher_temperature: floa
 class Joint(Objective):
     """G2's likelihood, plus the retriever's distillation loss and a penalty on the drift of its vectors.
 
-    The candidates' keys come from the last index, so gradients reach the encoder through the query alone.
+    The candidates' keys come from the last index, so gradients reach the encoder through the query alone. The
+    plan's terms are left out of their scores: the planner was fitted on these very pairs, and is too sure of them.
     """
 
     def __init__(self, folder: Location, config: JointStage, prefers_levels: bool = True) -> None:
@@ -43,12 +44,13 @@ class Joint(Objective):
     def forward(self, batch: Batch, worker_rows: slice) -> dict[str, Tensor]:
         rows = batch[worker_rows]
         device = self.encoder.model.device
-        steering, keys, teacher, topic = (
-            torch.tensor([row[name] for row in rows], device=device)
-            for name in ("steering", "keys", "teacher", "topic")
+        keys, teacher, topic = (
+            torch.tensor([row[name] for row in rows], device=device) for name in ("keys", "teacher", "topic")
         )
         vectors = self.encoder([row["query"] for row in rows])
-        scores = (keys * self.encoder.query(vectors, steering)[:, None]).sum(dim=2)
+        scores = (keys * self.encoder.query(vectors, torch.zeros_like(keys[:, 0, vectors.shape[1] :]))[:, None]).sum(
+            dim=2
+        )
         teacher_probabilities = (teacher / self.config.teacher_temperature).softmax(dim=1)
         distinct_share = len({row["best"] for row in batch}) / len(batch)
         per_example = {

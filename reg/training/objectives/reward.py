@@ -52,6 +52,12 @@ def reference_similarity(samples: np.ndarray, true: np.ndarray, worker_rows: sli
     return torch.from_numpy((by_context * centred[:, None]).sum(axis=2))
 
 
+def length_error(samples: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Tensor:
+    """Return |log(a sample's length / its true reply's)|, as [contexts, samples]."""
+    lengths, wanted = (torch.tensor(list(map(len, rows))).view(len(targets), -1) for rows in (samples, targets))
+    return (lengths / wanted).log().abs()
+
+
 def policy_loss(logits: Tensor, labels: Tensor, advantage: Tensor) -> Tensor:
     """Return −advantage × log-probability for each reply, as [replies].
 
@@ -81,6 +87,9 @@ class PolicyGradient(KLRegularised):
         if config.fit_weight:
             similarity = reference_similarity(self._embed(texts), self._embed_true_replies(batch), worker_rows)
             advantage = advantage + config.fit_weight * advantages(similarity)
+        if config.length_weight:
+            errors = length_error(replies, [row["target"] for row in rows])
+            advantage = advantage - config.length_weight * advantages(errors)
         sources = [row["source"] for row in rows for _ in range(config.samples)]
         supervised = rows if config.likelihood_weight else []
         logits, labels = self.generator.logits(

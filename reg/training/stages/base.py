@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from reg.run.layout import Layout
 from reg.runtime.executor import Actors, Executor
 from reg.runtime.gpus import best_device
 from reg.runtime.lease import Lease
-from reg.runtime.parts import part
+from reg.runtime.parts import Part, part
 from reg.runtime.progress import say
 from reg.runtime.storage import Location
 from reg.tagging.parts import AddColumns, tag_parts
@@ -26,6 +27,7 @@ from reg.training.launch import Task, allocator
 from reg.training.loop import History, Schedule
 from reg.training.objectives.base import Objective
 from reg.training.stages.publish import Reporter, publish
+from reg.training.stages.select import select
 from reg.training.stages.workspace import Workspace
 
 MakeObjective = Callable[[Location], Objective]
@@ -63,6 +65,22 @@ class Stages:
         """Return the number of training steps in a stage."""
         examples = min(stage.epochs * self.data.pairs, stage.max_examples or math.inf)
         return math.ceil(examples / stage.batch_size)
+
+    def select(self) -> None:
+        """Leave out the poor pairs, of validation too, and say how many they were."""
+        if (min_empathy := self.config.data.min_empathy) is None:
+            return
+        folder = self.workspace / "selected"
+        sizes = self.run_once(
+            "select", partial(select, [*self.data.train, self.data.valid], min_empathy, folder, self.executor)
+        )
+        *train, valid = (Part(part(folder, number), size) for number, size in enumerate(sizes))
+        say(
+            f"Leaving out {self.data.pairs - sum(sizes[:-1]):,} of {self.data.pairs:,} training pairs and "
+            f"{self.data.valid.pairs - valid.pairs:,} validation pairs, which the scorer rates poorly; "
+            "data.min_empathy=null keeps them"
+        )
+        self.data = replace(self.data, train=train, valid=valid)
 
     def tag(self, more_columns: Sequence[Callable[[], AddColumns]] = ()) -> list[str]:
         """Tag the training and validation pairs, and return the names of the taggers of the training pairs."""
@@ -124,8 +142,9 @@ class Stages:
         facts: Mapping[str, Any],
         history: dict[str, History],
         reporter: Reporter | None,
+        start: Location | None,
     ) -> None:
-        """Assemble the finished run on a worker, then write its report if there is a reporter."""
+        """Assemble the finished run on a worker, then report how it compares with the generator in `start`."""
         say("Writing the run")
         facts = {"config": self.config, "data_fingerprint": self.data.fingerprint, **self.data.removed, **facts}
         write = partial(publish, self.workspace.layout, parts, index, facts, history, self.lease)
@@ -133,7 +152,9 @@ class Stages:
 
         def report(reporter: Reporter) -> None:
             pool = self.allocate()
-            self.executor.call(partial(reporter, self.workspace.run, self.data.valid.file, pool.device), pool)
+            write = partial(reporter, self.workspace.run, self.data.valid.file, pool.device, start)
+            if verdict := self.executor.call(write, pool):
+                say(verdict)
 
         if reporter:
             with reporting(self.workspace):
@@ -160,4 +181,4 @@ def tidy_complete_run(workspace: Workspace, data: Dataset, reporter: Reporter | 
     workspace.tidy()
     if reporter and not workspace.layout.report.exists():
         with reporting(workspace):
-            reporter(workspace.run, data.valid.file, best_device())
+            reporter(workspace.run, data.valid.file, best_device(), None)

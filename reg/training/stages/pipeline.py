@@ -26,7 +26,7 @@ from reg.runtime.storage import Location
 from reg.runtime.workers import WorkerPool
 from reg.training.data.batches import Builder, Round
 from reg.training.data.dataset import Dataset, input_bytes
-from reg.training.data.examples import PlainExamples, RetrievalExamples, TeacherExamples
+from reg.training.data.examples import G1Examples, RetrievalExamples, TeacherExamples
 from reg.training.data.stream import POOL
 from reg.training.launch import Task, train_round
 from reg.training.loop import History
@@ -58,23 +58,22 @@ def train(config: Config, out: str, placement: Placement, reporter: Reporter | N
 
 def store_pretrained(config: Config, work: Location) -> dict[str, str]:
     """Save the models that training starts from in the work folder, one at a time, and return their terms."""
-    retriever = config.retriever
-    loaders: dict[str, Callable[[], Generator | Encoder]] = {
-        "refresh-0/retriever": partial(Encoder.pretrained, retriever.model, retriever.context_tokens)
-    }
-    for stage, name in {"g1": config.g1.model, "joint": config.joint.model}.items():
-        if name and config.task == "replies":
-            loaders[f"{stage}/start/generator"] = partial(Generator.pretrained, f"{stage}.model", name, config.seed)
-    for path, load in loaders.items():
-        (work / path).delete()  # an interrupted attempt may have named another model
-        with (work / path).uploaded() as folder, quiet_transformers():
-            load().save(folder)
-    return {name: licence_of(name) for name in _starting_models(config)}
+    for stage, name in _starting_models(config).items():
+        target = (
+            Layout(work / "refresh-0").retriever if stage == "retriever" else Layout(work / stage / "start").generator
+        )
+        target.delete()  # an interrupted attempt may have named another model
+        with target.uploaded() as folder, quiet_transformers():
+            if stage == "retriever":
+                Encoder.pretrained(name, config.retriever.context_tokens).save(folder)
+            else:
+                Generator.pretrained(f"{stage}.model", name, config.seed).save(folder)
+    return {name: licence_of(name) for name in _starting_models(config).values()}
 
 
-def _starting_models(config: Config) -> list[str]:
-    generators = (config.g1.model, config.joint.model) if config.task == "replies" else ()
-    return [name for name in (*generators, config.retriever.model) if name]
+def _starting_models(config: Config) -> dict[str, str]:
+    generators = {"g1": config.g1.model, "joint": config.joint.model} if config.task == "replies" else {}
+    return {"retriever": config.retriever.model} | {stage: name for stage, name in generators.items() if name}
 
 
 def tagger_for(config: Config, data: Dataset) -> TaggerModel:
@@ -87,7 +86,7 @@ def tagger_for(config: Config, data: Dataset) -> TaggerModel:
 
 
 class Pipeline(Stages):
-    """The stages of `reg train`: tag, index, train G1, train G2 and the retriever jointly, and publish."""
+    """The stages of `reg train`: select, tag, index, train G1, train G2 and the retriever jointly, and publish."""
 
     def __init__(self, config: Config, workspace: Workspace, lease: Lease, executor: Executor) -> None:
         """Read the data and load the models first, so that bad input is refused before the folder is bound to a job."""
@@ -102,14 +101,14 @@ class Pipeline(Stages):
         self.allocate()
         self.run_id = workspace.begin(config, self.data.fingerprint)
         self.terms = self.data.terms | workspace.run_once("start", lambda: terms)
-
+        self.select()
         self.g1_steps = self.steps(config.g1)
         self.joint_steps = self.steps(config.joint)
 
     def branch(self, config: Config, workspace: Workspace, lease: Lease) -> Self:
         """Return a pipeline for a variant with the same data, models and steps.
 
-        It shares the tags and the first index with the trunk, and also G1 unless its `prompt.levels` differs.
+        It shares the tags and the first index with the trunk, and also G1 unless its prompt differs.
         """
         variant = copy(self)
         variant.config = config
@@ -123,7 +122,7 @@ class Pipeline(Stages):
         self.trunk.index()
         if self.config.task == "retriever":
             return self._publish({}, self.workspace / "refresh-0", reporter)
-        g1_pipeline = self.trunk if self.config.prompt.levels == self.trunk.config.prompt.levels else self
+        g1_pipeline = self.trunk if self.config.prompt == self.trunk.config.prompt else self
         g1 = g1_pipeline.run_once("g1", g1_pipeline._train_g1)
         joint, snapshot = self._train_jointly(g1_pipeline.workspace / "g1/trained")
         self._publish({"g1": g1, "joint": joint}, snapshot, reporter)
@@ -171,12 +170,13 @@ class Pipeline(Stages):
             "redaction": self.trunk.workspace.redaction,
             "tunings": [],
         }
-        self.publish(parts, last.index, facts, history, reporter)
+        start = self.workspace / ("joint/start" if self.config.joint.model else "g1/start")
+        self.publish(parts, last.index, facts, history, reporter, start if history and self.trunk is self else None)
 
     def _store_pretrained(self) -> dict[str, str]:
         """Have a worker store the starting models. The driver does it if only it has their folder, or the hub."""
         store = partial(store_pretrained, self.config, self.workspace.work)
-        if self.executor.is_cluster and not any(Path(name).is_dir() for name in _starting_models(self.config)):
+        if self.executor.is_cluster and not any(Path(name).is_dir() for name in _starting_models(self.config).values()):
             with suppress(InputError):
                 return self.executor.retry(lambda: self.executor.call(store, self.allocate()))
         return store()
@@ -195,8 +195,8 @@ class Pipeline(Stages):
         snapshot = self.trunk.workspace / "refresh-0"
         stage = self.config.g1
         batches = Round(g1 / "batches-0", range(self.g1_steps), stage.batch_size)
-        examples = partial(PlainExamples, self.config, Layout(snapshot).planner, Layout(g1 / "start").generator)
-        self.write("Preparing G1", stage, batches, examples, snapshot / "pairs")
+        examples = partial(G1Examples, self.config, snapshot, Layout(g1 / "start").generator)
+        self.write_with_exemplars("Preparing G1", stage, batches, examples, snapshot)
         return self.task("g1", stage, partial(Likelihood, config=stage), batches, self.g1_steps)
 
     def _train_g1(self) -> History:

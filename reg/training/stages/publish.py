@@ -11,8 +11,11 @@ from reg.runtime.lease import Lease
 from reg.runtime.storage import Location
 from reg.training.loop import History
 
-Reporter = Callable[[Location, Location, str], None]
-"""A function that writes a finished run's report, given the run's folder, its validation pairs and a device."""
+Reporter = Callable[[Location, Location, str, Location | None], str | None]
+"""Writes a finished run's report, and returns its verdict if it has one.
+
+It is given the run's folder, its validation pairs, a device, and the folder with the generator that it started from.
+"""
 
 
 def publish(

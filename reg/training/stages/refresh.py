@@ -12,6 +12,7 @@ from reg.attributes.levels import ATTRIBUTES, to_codes
 from reg.config.schema import Config
 from reg.config.training import Retriever
 from reg.retrieval import scoring
+from reg.retrieval.calibration import plan_scale
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import Shard, shard_of, to_column, to_matrix
 from reg.retrieval.planner import Planner
@@ -45,7 +46,7 @@ def refresh(
     if not (Layout(snapshot).planner / "weights.safetensors").exists():
         say("Fitting the planner")
         sample = train_parts[:: math.ceil(pair_count / PLANNER_PAIRS)]
-        executor.call(partial(_fit_planner, sample, config.seed, Layout(snapshot).planner), pool)
+        executor.call(partial(_fit_planner, sample, config, Layout(snapshot).planner), pool)
 
     shard_count = config.retriever.shards
     shards = [_shard_folder(snapshot, number) / KEYS for number in range(shard_count)]
@@ -63,11 +64,18 @@ def embed(
     return parts
 
 
-def _fit_planner(parts: list[Location], seed: int, out: Location) -> None:
+def _fit_planner(parts: list[Location], config: Config, out: Location) -> None:
     sample = pa.concat_tables(file.read_table().drop_columns("topic") for file in parts)
     emotions = sample["emotion"].to_pylist() if "emotion" in sample.column_names else [None] * len(sample)
     levels = to_codes(sample.select(list(ATTRIBUTES)).to_pylist())
-    Planner.fit(sample["context"].to_pylist(), to_matrix(sample["vector"]), levels, emotions, seed).save(out)
+    contexts, vectors = sample["context"].to_pylist(), to_matrix(sample["vector"])
+    planner = Planner.fit(contexts, vectors, levels, emotions, config.seed)
+    plan = planner.plan(contexts, vectors)
+    keys, preferences = scoring.keys(vectors, levels, plan.user_emotions), scoring.preferences(plan, config.retriever)
+    planner.scale.fill_(
+        plan_scale(keys, preferences, sample["reply"].to_pylist(), sample["conversation_id"].to_pylist())
+    )
+    planner.save(out)
 
 
 def _shard_folder(snapshot: Location, number: int) -> Location:

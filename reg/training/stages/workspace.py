@@ -18,7 +18,7 @@ from reg.run.run import Run
 from reg.runtime.lease import Lease, leased
 from reg.runtime.storage import Location
 
-FORMAT = 2
+FORMAT = 3
 """The version of the work folder's format."""
 
 _REPLY_SECTIONS = ReplyConfig.model_fields.keys() - TrainingConfig.model_fields.keys()

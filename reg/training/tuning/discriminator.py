@@ -22,6 +22,7 @@ from reg.training.objectives.sampling import sample_replies
 
 _HEAD = "head.safetensors"
 _HEAD_LEARNING_RATE = 1e-3
+_UNTRAINED = ("model.embeddings.", "model.pooler.")
 
 
 def discrimination_loss(true: Tensor, written: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ class Discriminator(Critic):
         self.encoder = Encoder.load(folder)
         self.config = config
         for name, parameter in self.encoder.named_parameters():
-            parameter.requires_grad_(not name.startswith(("model.embeddings.", "model.pooler.", "preference.")))
+            parameter.requires_grad_(name.startswith("model.") and not name.startswith(_UNTRAINED))
         torch.manual_seed(0)
         self.head = nn.Sequential(
             nn.Linear(3 * self.encoder.preference.in_features + 2, 128), nn.GELU(), nn.Linear(128, 1)
@@ -72,13 +73,19 @@ class Discriminator(Critic):
         return self.head(torch.cat(features, dim=2)).squeeze(2).float()
 
     def forward(self, rows: Batch, replies: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return each reply's probability of being a person's, and the loss and accuracy summed over the rows."""
+        """Return each reply's probability of being a person's, and the loss and accuracy summed over the rows.
+
+        Another turn's true reply counts as false too. Otherwise style alone would tell, and the candidates go unread.
+        """
         count = len(replies) // len(rows)
-        texts = [text for n, row in enumerate(rows) for text in (row["reply"], *replies[n * count : (n + 1) * count])]
+        texts = [
+            text
+            for n, row in enumerate(rows)
+            for text in (row["reply"], row["misplaced"], *replies[n * count : (n + 1) * count])
+        ]
         logits = self.verdicts(rows, texts)
-        true = logits[:, 0]
-        generated = logits[:, 1:]
-        loss = discrimination_loss(true, generated).sum()
+        true, misplaced, generated = logits[:, 0], logits[:, 1:2], logits[:, 2:]
+        loss = (discrimination_loss(true, generated) + discrimination_loss(true, misplaced)).sum() / 2
         correct = (true > 0).sum() + (generated < 0).sum() / count
         return generated.detach().sigmoid(), {"loss": loss, "accuracy": correct / 2}
 

@@ -71,26 +71,27 @@ def _call_user_reward(name: str, function: Any, answer: str) -> float:
 
 
 class InterlocutorCritic(Critic):
-    """Rewards each reply by the answer that the interlocutor gives to it."""
+    """Rewards each reply by the answers that the interlocutors give to it, on average."""
 
     place: Tensor
 
-    def __init__(self, interlocutor: Location, make_reward: Callable[[], RewardFunction], config: Reward) -> None:
+    def __init__(self, folders: Sequence[Location], make_reward: Callable[[], RewardFunction], config: Reward) -> None:
         super().__init__()
-        self._folder = interlocutor
+        self._folders = folders
         self._make_reward = make_reward
         self._max_tokens = config.max_tokens
         self.register_buffer("place", torch.zeros(0))  # an empty buffer that shows which device the loop chose
 
     @cached_property
-    def _interlocutor_and_reward(self) -> tuple[Interlocutor, RewardFunction]:
-        return Interlocutor(self._folder, self._max_tokens, str(self.place.device)), self._make_reward()
+    def _interlocutors_and_reward(self) -> tuple[list[Interlocutor], RewardFunction]:
+        device = str(self.place.device)
+        return [Interlocutor(folder, self._max_tokens, device) for folder in self._folders], self._make_reward()
 
     def forward(self, rows: Batch, replies: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
-        interlocutor, reward = self._interlocutor_and_reward
+        interlocutors, reward = self._interlocutors_and_reward
         dialogues = [row["dialogue"] for row in rows for _ in range(len(replies) // len(rows))]
-        answers = interlocutor(dialogues, replies)
-        return torch.tensor(reward(replies, answers), dtype=torch.float32).view(len(rows), -1), {}
+        rewards = [reward(replies, interlocutor(dialogues, replies)) for interlocutor in interlocutors]
+        return torch.tensor(rewards, dtype=torch.float32).mean(dim=0).view(len(rows), -1), {}
 
 
 class Intention(TuningMethod):
@@ -108,32 +109,35 @@ class Intention(TuningMethod):
         except JobError as error:
             raise InputError(str(error)) from None
 
-        self._interlocutor: Location | Generator | None = None
-        if name := config.reward.interlocutor:
-            layout = Layout(Location.of(name))
-            if layout.manifest.exists():
-                self._interlocutor = layout.interlocutor
-                if not self._interlocutor.files():
-                    raise InputError(f"reward.interlocutor: the run {name} has none; give one that trained its own")
-            else:
-                self._interlocutor = Generator.pretrained("reward.interlocutor", name, config.seed)
-                if not self._interlocutor.is_chat:
-                    raise InputError(f"reward.interlocutor: {name} is no chat model; leave it out to have one trained")
-                self.terms[f"{name}, as interlocutor"] = licence_of(name)
+        names = filter(None, (config.reward.interlocutor, *config.reward.more_interlocutors))
+        self._interlocutors = list(map(self._find, names))
+
+    def _find(self, name: str) -> Location | Generator:
+        layout = Layout(Location.of(name))
+        if layout.manifest.exists():
+            if not layout.interlocutor.files():
+                raise InputError(f"reward.interlocutor: the run {name} has none; give one that trained its own")
+            return layout.interlocutor
+        generator = Generator.pretrained("reward.interlocutor", name, self.config.seed)
+        if not generator.is_chat:
+            raise InputError(f"reward.interlocutor: {name} is no chat model; leave it out to have one trained")
+        self.terms[f"{name}, as interlocutor"] = licence_of(name)
+        return generator
 
     def apply(self, job: TuningJob) -> list[str]:
         job.prepare()
-        if self._interlocutor is None:
-            folder = job.interlocutor = train_interlocutor(job)
-        else:
-            folder = job.workspace / "interlocutor"
-            job.run_once("interlocutor", partial(self._store_interlocutor, folder))
-        lines = tune_by_reward(job, partial(InterlocutorCritic, folder, self._make_reward, self.config.reward))
+        folders = [job.workspace / f"interlocutor-{number}" for number in range(len(self._interlocutors))]
+        for interlocutor, folder in zip(self._interlocutors, folders, strict=True):
+            job.run_once(folder.name, partial(_store, interlocutor, folder))
+        if not self.config.reward.interlocutor:
+            job.interlocutor = train_interlocutor(job)
+            folders.append(job.interlocutor)
+        lines = tune_by_reward(job, partial(InterlocutorCritic, folders, self._make_reward, self.config.reward))
         return [*lines, "This run steers the people who talk to it. Tell them so."]
 
-    def _store_interlocutor(self, folder: Location) -> None:
-        if isinstance(self._interlocutor, Location):
-            return self._interlocutor.copy_to(folder)
-        with folder.uploaded() as path:
-            assert self._interlocutor
-            self._interlocutor.save(path)
+
+def _store(interlocutor: Location | Generator, folder: Location) -> None:
+    if isinstance(interlocutor, Location):
+        return interlocutor.copy_to(folder)
+    with folder.uploaded() as path:
+        interlocutor.save(path)

@@ -6,7 +6,7 @@ from typing import Any
 
 from reg.attributes.tagger_model import TaggerModel
 from reg.config.schema import Config
-from reg.config.training import Stage
+from reg.config.training import OWN_INDEX, Stage
 from reg.errors import JobError
 from reg.run.layout import Layout
 from reg.run.manifest import Tuning
@@ -49,6 +49,8 @@ class TuningJob(Stages):
 
     def prepare(self) -> None:
         """Tag and embed the pairs. In a run with affect, they get their emotions too."""
+        if self.config.data.train != [OWN_INDEX]:
+            self.select()
         self.run_once("tag", partial(self.tag, [partial(affect_columns, self.models.affect)] * self.has_affect))
         tagged = self.workspace / "tagged"
         self.run_once(
@@ -100,7 +102,7 @@ class TuningJob(Stages):
         parts[new.generator] = self.generator
         if self.interlocutor:
             parts[new.interlocutor] = self.interlocutor
-        self.publish(parts, self.models.index, facts, self.history, reporter)
+        self.publish(parts, self.models.index, facts, self.history, reporter, self.start if self.history else None)
 
     def _copied_parts(self, layout: Layout[Location]) -> list[Location]:
         """Return the parts that are copied from the old run to the snapshot, and from there to the new run."""

@@ -22,10 +22,12 @@ from reg.training.tuning.affect import Affect
 from reg.training.tuning.intention import Intention
 from reg.training.tuning.job import TuningJob, TuningMethod
 from reg.training.tuning.ratings import Ratings
+from reg.training.tuning.score import Score
 from reg.training.tuning.search import Search
 
 METHODS: dict[str | None, type[TuningMethod]] = {
     "likelihood": TuningMethod,
+    "score": Score,
     "affect": Affect,
     "ratings": Ratings,
     "adversarial": Adversarial,

@@ -27,6 +27,8 @@ class RewardExamples(RetrievalExamples):
         self.count = max(self.count, shown)
         retrieved = self.retrieve(pairs, random)
         limit = self.config.reward.max_tokens
+        # Pass the true replies through the tokeniser, or a critic could recognise them by their spelling.
+        replies = [self.prompts.text(self.prompts.target(pair["reply"], limit)) for pair in retrieved.pairs]
         return [
             example
             | {
@@ -35,12 +37,12 @@ class RewardExamples(RetrievalExamples):
                     message | {"content": message["content"][-_MAX_CHARACTERS:]}
                     for message in pair["context"][-_MAX_MESSAGES:]
                 ],
-                # Pass the true reply through the tokeniser, or a critic could recognise it by its spelling.
-                "reply": self.prompts.text(self.prompts.target(pair["reply"], limit)),
+                "reply": replies[n],
+                "misplaced": replies[n - 1],
                 "candidates": [candidate.exemplar["reply"][:_MAX_CHARACTERS] for candidate in candidates[:shown]],
             }
-            for example, pair, candidates in zip(
-                self.examples(retrieved), retrieved.pairs, retrieved.candidates, strict=True
+            for n, (example, pair, candidates) in enumerate(
+                zip(self.examples(retrieved), retrieved.pairs, retrieved.candidates, strict=True)
             )
         ]
 
