@@ -69,8 +69,9 @@ def main() -> None:
         label: scoring.queries(
             pipeline.drafter.encoder,
             vectors,
-            scoring.steering(pipeline.drafter.planner.plan(dialogues, vectors, own), config, strict=True),
+            pipeline.drafter.planner.plan(dialogues, vectors, own),
             config,
+            strict=True,
         )
         for label, own in (("planned", None), ("one level requested", asked))
     }

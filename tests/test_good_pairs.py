@@ -29,6 +29,11 @@ def test_a_cold_desk_keeps_its_better_half():
     assert kept((1.2, 0, 1), (2, 0, 1), (1.4, 0, 1), (1.9, 0, 1)) == [False, True, False, True]
 
 
+def test_harm_is_left_out_however_common():
+    assert kept((3, 0.9, 1)) == [False]
+    assert kept((3, 0.9, 1), (3, 0.9, 1), (1, 0, 1)) == [False, False, True]
+
+
 def corpus(folder, name):
     pairs = [
         {
@@ -56,6 +61,8 @@ def test_poor_replies_reach_no_index_unless_they_are_asked_for(tiny, tmp_path, c
     assert "Leaving out 8 of 24 pairs" in capsys.readouterr().err
     assert cruel_and_all() == (0, 32)
     assert main(["index", "add", run, second, "--all"]) == 0
+    assert cruel_and_all() == (8, 40)
+    assert main(["index", "add", run, second]) == 0
     assert cruel_and_all() == (8, 40)
 
 

@@ -259,6 +259,20 @@ def test_a_chat_model_as_interlocutor_answers_and_stays_frozen(start, tiny, tmp_
     assert all(name.startswith("generator.") for name in loop.weights())
 
 
+def test_several_interlocutors_give_their_mean_reward(tiny, tmp_path):
+    for name in ("llama", "granite"):
+        Generator.pretrained("reward.interlocutor", str(tiny / name), 0).save(tmp_path / name)
+
+    def reward(*names):
+        folders = [Location.of(tmp_path / name) for name in names]
+        critic = InterlocutorCritic(folders, lambda: lambda _, answers: list(map(len, answers)), Reward(max_tokens=6))
+        return critic(batch_at(0)[:1], ["oh no", "that is sad", "what"])[0]
+
+    first, second = reward("llama"), reward("granite")
+    assert not first.equal(second)
+    torch.testing.assert_close(reward("llama", "granite"), (first + second) / 2)
+
+
 @pytest.mark.parametrize(
     ("rewards", "reached", "said"),
     [([0, 0], 0, "nothing was learnt"), ([0, 1], 0, "did not rise"), ([0, 1], 1, "kept")],

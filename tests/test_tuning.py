@@ -11,6 +11,7 @@ import httpx2 as httpx
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from safetensors.numpy import load_file
 from support import RELEASED, argv, chat, command, dialogue, environment, free_port, kill, read_lines, saved, wait_for
 from upstream import Searx
 
@@ -153,6 +154,19 @@ def test_adversarial_tuning(tmp_path):
         RELEASED / "2/run/generator/model.safetensors"
     ).read_bytes()
     assert not (out / "work").exists()
+
+
+def test_a_chat_model_teaches_the_retriever_and_is_tuned_by_the_scorer(tiny, tmp_path, request):
+    """In the drill, on two workers."""
+    workers = ["workers=2"] * request.config.getoption("--drill")
+    settings = [f"g1.model={tiny}/llama", "joint.model=null", "g1.max_examples=14", "joint.max_examples=14"]
+    settings += [f"data.train={CHATS}", "data.min_empathy=2.5", "--tagger", "ngrams", *workers]
+    words = ["train", str(tiny / "config.yaml"), "--out", str(run := tmp_path / "run"), *settings]
+    assert (command(*words).returncode if workers else main(words)) == 0
+    assert load_file(run / "retriever/preference.safetensors")["weight"].any()
+    out = tuned(run, "score", tmp_path / "tuned", *SHORT, *workers)
+    assert all(0 < record["train"]["reward"] <= 5 for record in json.loads((out / "history.json").read_text())["tune"])
+    assert "Did training work?" in (out / "report.html").read_text()
 
 
 def test_the_tunings_compose_and_are_served(with_search, folder, request):

@@ -31,7 +31,7 @@ _TOKENS = """\
 {%- for name, value in (emotion | default({})).items() -%}
 <{{ name }}~{{ "%.2f" % ((value * 20) | round / 20) }}>{% endfor %}
 {%- for one in shown -%}
-<exemplar>{% if reg.messages %}{{ one.context[-1].content }} -> {% endif %}{{ one.reply }}{% endfor %}
+<exemplar>{% if reg.messages and one.context %}{{ one.context[-1].content }} -> {% endif %}{{ one.reply }}{% endfor %}
 {%- for message in spoken %}<{{ message.role }}>{{ message.content }}{% endfor %}{{ eos_token }}"""
 _SYSTEM_MESSAGE = """\
 {%- set system = namespace(lines=[reg.instruction] if reg.instruction else [], phrases=[]) %}
@@ -44,7 +44,7 @@ _SYSTEM_MESSAGE = """\
 {%- set system.lines = system.lines + [label ~ ": " ~ system.phrases | join(", ") ~ "."] %}{%- endif %}
 {%- endfor %}
 {%- for one in shown %}
-{%- set said = 'another person said "' ~ one.context[-1].content ~ '" -> ' if reg.messages else "" %}
+{%- set said = 'another person said "' ~ one.context[-1].content ~ '" -> ' if reg.messages and one.context else "" %}
 {%- set system.lines = system.lines + ["Example: " ~ said ~ one.reply] %}
 {%- endfor %}
 {%- set messages = [{"role": "system", "content": system.lines | join("\\n")}] + spoken %}
@@ -75,8 +75,9 @@ print(tokenizer.decode(model.generate(**inputs)[0{cut}], skip_special_tokens=Tru
 ```
 
 That is REG's own reply with `decoding.candidates=1 decoding.engine=torch{no_repeats}`,
-but for what a template cannot do. REG cuts the dialogue to its last {prompt.context_tokens} tokens
-and an exemplar's reply to {prompt.exemplar_tokens}, and keeps text from spelling a control token.
+but for what a template cannot do. REG cuts the dialogue to its last {prompt.context_tokens} tokens,
+and an exemplar's message and reply to {prompt.exemplar_message_tokens} and {prompt.exemplar_tokens}. It also
+keeps text from spelling a control token.
 
 ## Data and terms
 

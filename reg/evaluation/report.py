@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 
 from reg import samples
 from reg.attributes.levels import ATTRIBUTES, LEVELS
+from reg.config.schema import TrainingConfig
+from reg.config.training import OWN_INDEX
 from reg.evaluation import progress
 from reg.evaluation.answers import Answers
 from reg.evaluation.evaluate import evaluate
@@ -78,7 +80,7 @@ def write_report(folder: Location, valid_file: Location, device: str, start: Loc
         (start_answers := Answers(untrained, SamplingParams(seed=0))).add(valid)
         changes = progress.changes(start_answers, answers, valid, Encoder.load(run.layout.topic_encoder))
         comparison = {
-            "verdict": progress.verdict(changes, imitates=run.config.tune.method in (None, "likelihood")),
+            "verdict": progress.verdict(changes, _loss_is_telling(run.config)),
             "changes": changes,
             "start_replies": Bot(untrained).replies(dialogues, seed=0),
         }
@@ -110,6 +112,12 @@ def write_report(folder: Location, valid_file: Location, device: str, start: Loc
     )
     run.layout.report.write_bytes(page.encode())
     return comparison["verdict"] or None
+
+
+def _loss_is_telling(config: TrainingConfig) -> bool:
+    """It is not if training had another aim, or if the starting model may have learnt the validation pairs."""
+    is_unseen = bool(config.data.valid) or OWN_INDEX not in config.data.train
+    return config.tune.method in (None, "likelihood") and is_unseen
 
 
 def _curves_to_plot(history: dict[str, list[dict[str, Any]]]) -> dict[tuple[str, str], str]:

@@ -35,7 +35,7 @@ _NOW = re.compile(r"""strftime_now\((["'][^"']*["'])\)""")
 _TODAY = date(2025, 1, 1)
 """What a template takes for the date. It is fixed, or the prompt would differ each day."""
 _SWITCHES = ("/think", "/no_think", "/system_override")
-"""Plain text that some templates obey."""
+"""Plain text that some templates obey in a system message."""
 _CHARACTERS_PER_TOKEN = 16
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _SPACE_MARKERS = "▁Ġ"
@@ -228,7 +228,8 @@ class ChatPrompts(PromptBuilder):
         controls = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
         super().__init__(tokenizer, limits, controls)
         self._template = _NOW.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.get_chat_template())
-        spellings = "|".join(map(re.escape, (*controls, *_SWITCHES)))
+        self._switches = [switch for switch in _SWITCHES if switch in self._template]
+        spellings = "|".join(map(re.escape, controls))
         self._control_pattern = re.compile(f"(?=(?:{spellings})).", re.IGNORECASE)
 
     def source(
@@ -274,7 +275,11 @@ class ChatPrompts(PromptBuilder):
         return f'another person said "{self._single_line(exemplar["context"][-1]["content"], limit)}" -> {reply}'
 
     def _single_line(self, text: str, limit: int) -> str:
-        return " ".join(self.text(self._encode_prefix(text, limit)).split())
+        """Ready someone else's text for the system message."""
+        line = " ".join(self.text(self._encode_prefix(text, limit)).split())
+        for switch in self._switches:
+            line = line.replace(switch, f"/ {switch[1:]}")
+        return line
 
     def _with_instruction(self, instruction: str, dialogue: Dialogue) -> list[int]:
         history = [(role, self.text(tokens)) for role, tokens in self._history(dialogue)]
@@ -293,6 +298,7 @@ class ChatPrompts(PromptBuilder):
             add_generation_prompt=True,
             enable_thinking=False,
             chat_template=self._template,
+            date_string="1 Jan 2025",  # Llama's name for the same
         )
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 

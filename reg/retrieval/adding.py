@@ -13,12 +13,12 @@ def worth_adding(pairs: pa.Table, min_empathy: float | None) -> np.ndarray:
     """Return true for each pair that training would have kept, and say how many it would not."""
     if min_empathy is None:
         return np.ones(len(pairs), dtype=bool)
-    from reg.attributes.good_pairs import good_pairs
+    from reg.attributes.good_pairs import good_rows, scores_of
     from reg.attributes.scorer import LoadedScorer
 
     scorer = LoadedScorer()
     batches = (pairs.slice(rows[0], len(rows)) for rows in in_slices(range(len(pairs)), BATCH_SIZE, "Scoring"))
-    is_good = np.concatenate([good_pairs(batch, scorer, min_empathy) for batch in batches])
+    is_good = good_rows([row for batch in batches for row in scores_of(batch, scorer)], min_empathy)
     if poor := int((~is_good).sum()):
         say(f"Leaving out {poor:,} of {len(pairs):,} pairs, which the scorer rates poorly; --all keeps them")
     return is_good

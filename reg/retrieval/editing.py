@@ -58,7 +58,7 @@ def add(
         batches = [batch.select(columns) for batch in corpus.batches(BATCH_SIZE)]
     say(f"Read {corpus.tally.line()}")
     if not batches:
-        return {"added": 0, "replaced": 0, "left out": 0, "version": run.manifest.index_version}
+        return {"added": 0, "replaced": 0, "left out": 0, "poor pairs": 0, "version": run.manifest.index_version}
     pairs = pa.concat_tables(batches)
     may_continue = options.same_id != "apart" and any(o.parser.has_partial_rows for o in corpus.scanner.origins)
     for name in kept:
@@ -73,7 +73,7 @@ def add(
     with _editing_index(run) as edit:
         removed = removed_among(pairs, edit.run.manifest, corpus.terms)
         given_ids, stored_ids = (table["conversation_id"].to_pylist() for table in (pairs, exemplars))
-        rows = [row for row, name in enumerate(given_ids) if name not in removed]
+        rows = [row for row, name in enumerate(given_ids) if name not in removed and is_good[row]]
         shard_numbers = np.array([shard_of(stored_ids[row], len(run.shards)) for row in rows])
         # An older run stores ids as they were given, even personal ones, so both forms are replaced.
         successors = {ids[row]: stored_ids[row] for ids in (given_ids, stored_ids) for row in rows}
@@ -85,17 +85,18 @@ def add(
         replaced = 0
         held = {name for file in edit.run.exemplar_files for name in _ids_in(file) if name in outdated}
         for number in sorted({*shard_numbers.tolist(), *(shard_of(name, len(run.shards)) for name in held)}):
-            new_rows = np.array(rows)[(shard_numbers == number) & is_good[rows]]
+            new_rows = np.array(rows)[shard_numbers == number]
             dropped = edit.rewrite(number, outdated, exemplars.take(new_rows), keys[new_rows])
             replaced += len(dropped["conversation_id"].unique())
         if rows:
             edit.manifest.terms |= corpus.terms
             edit.manifest.taggers = sorted({*edit.manifest.taggers, *taggers})
-    count = len({given_ids[row] for row in rows if is_good[row]})
+    count = len({given_ids[row] for row in rows})
     return {
         "added": max(count - replaced, 0),
         "replaced": replaced,
         "left out": corpus.tally.conversations - count,
+        "poor pairs": int((~is_good).sum()),
         "version": edit.manifest.index_version,
     }
 

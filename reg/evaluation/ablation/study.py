@@ -79,7 +79,7 @@ def _train(
             say(f"Training the variant {name}")
             with workspaces[name].locked() as variant_lease:
                 shared_pipeline.branch(configs[name], workspaces[name], variant_lease).complete(write_report)
-        return list(shared_pipeline.data.valid.file.read_table().to_pylist())
+        return list(shared_pipeline.unselected_valid.read_table().to_pylist())
 
 
 def _cached_scores(name: str, run: Run, config: Config, pairs: Sequence[Pair], out: Location) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Stages:
             f"{self.data.valid.pairs - valid.pairs:,} validation pairs, which the scorer rates poorly; "
             "data.min_empathy=null keeps them"
         )
-        self.data = replace(self.data, train=train, valid=valid)
+        self.data = replace(self.data, train=[kept for kept in train if kept.pairs], valid=valid)
 
     def tag(self, more_columns: Sequence[Callable[[], AddColumns]] = ()) -> list[str]:
         """Tag the training and validation pairs, and return the names of the taggers of the training pairs."""

@@ -101,6 +101,7 @@ class Pipeline(Stages):
         self.allocate()
         self.run_id = workspace.begin(config, self.data.fingerprint)
         self.terms = self.data.terms | workspace.run_once("start", lambda: terms)
+        self.unselected_valid = self.data.valid.file
         self.select()
         self.g1_steps = self.steps(config.g1)
         self.joint_steps = self.steps(config.joint)

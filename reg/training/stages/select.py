@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 
-from reg.attributes.good_pairs import good_pairs
+from reg.attributes.good_pairs import good_rows, scores_of
 from reg.attributes.scorer import LoadedScorer
+from reg.errors import InputError
 from reg.runtime.executor import Executor
 from reg.runtime.parts import Part, part
 from reg.runtime.storage import Location
@@ -12,15 +13,23 @@ from reg.tagging.parts import worker_per_core
 
 
 def select(parts: Sequence[Part], min_empathy: float, out: Location, executor: Executor) -> list[int]:
-    """Write the good pairs of each part into `out`, and return how many each has."""
+    """Write the good pairs of each part into `out`, and return how many each has. The last is for validation."""
     targets = [part(out, number) for number in range(len(parts))]
     selector = partial(_Selector, [source.file for source in parts], targets, min_empathy)
     executor.map_parts("Scoring", selector, targets, [source.pairs for source in parts], worker_per_core(executor))
-    return executor.map([partial(_count, file) for file in targets])
+    counts = executor.map([partial(_count, file) for file in targets])
+    if len({name for _, names in counts[:-1] for name in names}) < 2 or not counts[-1][0]:
+        raise InputError(
+            "data.min_empathy: the scorer finds too few good replies to train and validate on; "
+            "give more conversations or data.min_empathy=null, with a new --out"
+        )
+    return [pairs for pairs, _ in counts]
 
 
-def _count(file: Location) -> int:
-    return len(file.read_table(columns=["turn"]))
+def _count(file: Location) -> tuple[int, list[str]]:
+    """Return the number of pairs, and two of their conversations."""
+    names = file.read_table(columns=["conversation_id"])[0]
+    return len(names), names.unique()[:2].to_pylist()
 
 
 class _Selector:
@@ -32,6 +41,5 @@ class _Selector:
 
     def __call__(self, number: int) -> None:
         pairs = self._sources[number].read_table()
-        kept = pairs.filter(good_pairs(pairs, self._scorer, self._min_empathy))
-        # Each example needs an exemplar from another conversation.
-        self._targets[number].write_table(kept if len(kept["conversation_id"].unique()) > 1 else pairs)
+        is_good = good_rows(scores_of(pairs, self._scorer), self._min_empathy)
+        self._targets[number].write_table(pairs.filter(is_good))

@@ -102,7 +102,9 @@ class TuningJob(Stages):
         parts[new.generator] = self.generator
         if self.interlocutor:
             parts[new.interlocutor] = self.interlocutor
-        self.publish(parts, self.models.index, facts, self.history, reporter, self.start if self.history else None)
+        # With affect, the starting generator would be shown tokens that it has never seen.
+        start = self.start if self.history and method != "affect" else None
+        self.publish(parts, self.models.index, facts, self.history, reporter, start)
 
     def _copied_parts(self, layout: Layout[Location]) -> list[Location]:
         """Return the parts that are copied from the old run to the snapshot, and from there to the new run."""
