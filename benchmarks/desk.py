@@ -14,6 +14,7 @@ from tabulate import tabulate
 
 import reg
 from reg.config.reading import Options
+from reg.corpus.inputs import in_memory
 from reg.metrics.clustered import Sums, resampling_signs
 from reg.retrieval import editing
 from reg.run.run import Run
@@ -74,7 +75,7 @@ def later(args: argparse.Namespace) -> None:
             copy = str(shutil.copytree(run, f"{scratch}/run"))
             for when in ("before", "after"):
                 if when == "after":
-                    editing.add(Run.open(copy), pairs_of(added), Options())
+                    editing.add(Run.open(copy), [in_memory(pairs_of(added))], Options())
                 replies = answered(pipeline_of(copy), pairs)[0]
                 share = fmean(row["fact"].lower() in reply.lower() for row, reply in zip(asked, replies, strict=True))
                 print(f"{run.name}, {when}: {share:.0%} of the replies have the new fact")

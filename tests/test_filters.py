@@ -41,6 +41,7 @@ def trained(tiny, tmp_path_factory):
         "--tagger",
         "ngrams",
     ]
+    options.append("data.min_empathy=null")
     assert main(["train", "retriever", "--out", str(folder / "run"), "data.keep=tenant,user_id", *options]) == 0
     return folder / "run"
 

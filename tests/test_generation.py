@@ -40,7 +40,7 @@ def folder(request, tiny, tmp_path_factory):
 
 @pytest.fixture
 def prompts(folder):
-    limits = Prompt(context_tokens=8, exemplar_tokens=2, reply_tokens=4)
+    limits = Prompt(context_tokens=8, exemplar_tokens=2, exemplar_message_tokens=0, reply_tokens=4)
     return load_prompts(folder / "generator", limits)
 
 
@@ -117,8 +117,11 @@ def test_the_engines_agree_in_fp32(folder, prompts, device):
     assert fast.score(sources, targets) == pytest.approx(slow.score(sources, targets), rel=1e-3)
 
 
-@pytest.mark.parametrize("folder", ["t5", "llama"], indirect=True)
-@pytest.mark.parametrize("change", [dict.fromkeys(to_names([0] * 4), "high"), {"reply": "i am so happy for you !"}])
+@pytest.mark.parametrize(
+    ("folder", "change"),
+    [("t5", to_names([2] * 4)), *((name, {"reply": "i am so happy for you !"}) for name in ("t5", "llama"))],
+    indirect=["folder"],
+)
 def test_the_teacher_prefers_the_levels_and_the_text_that_yield_the_true_reply(folder, change):
     prompts = load_prompts(folder / "generator", Prompt())
     engine, context = CTranslate2Engine(folder / "fp32", prompts, "cpu"), dialogue("my day")

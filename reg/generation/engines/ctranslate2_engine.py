@@ -152,13 +152,13 @@ class CTranslate2Engine:
         try:
             if self._is_chat:
                 options |= {"include_prompt_in_result": False, "end_token": [end]}
+                if options.get("return_alternatives"):  # in this mode the lengths include the prompt's tokens
+                    shortest += len(sources[0]) - 1
+                    longest += len(sources[0]) - 1
                 shared = len(self._start)
                 if shared and all(source[:shared] == self._start for source in sources):
                     options["static_prompt"] = self._start
                     sources = [source[shared:] for source in sources]
-                if options.get("return_alternatives"):  # in this mode the lengths include the prompt's tokens
-                    shortest += len(sources[0]) - 1
-                    longest += len(sources[0]) - 1
                 results = self._model.generate_batch(sources, min_length=shortest, max_length=longest, **options)
                 return [result.sequences_ids for result in results]
             results = self._model.translate_batch(
