@@ -66,6 +66,17 @@ def facts(args: argparse.Namespace) -> None:
     print(tabulate(table, ["%; the first's lead", "the reply has the fact", "the exemplar has the policy"], "github"))
 
 
+def verbatim(args: argparse.Namespace) -> None:
+    """Given a run, its replies and a new file, write there each top exemplar's reply, as it stands."""
+    run, replies, out = args.paths
+    stored = (row for file in Run.open(run).exemplar_files for row in file.read_table().to_pylist())
+    text = {row["conversation_id"]: row["reply"] for row in stored}
+    with out.open("w") as file:
+        for line in map(json.loads, replies.read_text().splitlines()):
+            reply = text[line["exemplars"][0]["conversation_id"]] if line["exemplars"] else line["reply"]
+            print(json.dumps(line | {"reply": reply}), file=file)
+
+
 def later(args: argparse.Namespace) -> None:
     """Add 50 exemplars of five new policies to a copy of each run, and ask 50 other customers' questions."""
     added, asked = ([row for row in rows_of("later.tsv") if row["split"] == name] for name in ("add", "test"))
@@ -82,7 +93,7 @@ def later(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    commands = {command.__name__: command for command in (write, facts, later)}
+    commands = {command.__name__: command for command in (write, facts, verbatim, later)}
     epilog = " ".join(f"{name}: {command.__doc__}" for name, command in commands.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     parser.add_argument("command", choices=commands)
