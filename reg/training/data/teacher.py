@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from rouge_score.rouge_scorer import RougeScorer
@@ -15,7 +14,7 @@ from reg.corpus.pairs import Pair
 from reg.generation.engines.base import Engine
 from reg.generation.prompt import PromptBuilder
 
-Exemplars = Sequence[Sequence[Mapping[str, Any]]]
+Exemplars = Sequence[Sequence[Pair]]
 _BLEU = BLEU(lowercase=True, effective_order=True)
 _ROUGE = RougeScorer(["rougeL"])
 
