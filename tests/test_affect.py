@@ -126,13 +126,6 @@ def test_the_regulariser_by_hand():
     assert not logits.grad[1].any()
 
 
-def test_a_strong_word_of_another_emotion_earns_less_than_a_mild_one_of_the_right_one():
-    angry, terrified = affect.relevance(
-        torch.tensor([[-0.15, 0.2, 0], [-0.5, 0, -0.5]]), torch.tensor([[0.2, 0.7, 0.55]])
-    )[0]
-    assert [angry, terrified] == pytest.approx([0.125 / 0.15, 1 * 0.18**2], abs=1e-4)
-
-
 def test_affect_sampling_favours_a_likely_word_once():
     logits, bonus = -torch.arange(30.0)[None].repeat(2, 1), torch.zeros(1, 30)
     bonus[0, [2, 25]] = torch.tensor([3.0, 99])

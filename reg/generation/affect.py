@@ -20,8 +20,6 @@ from reg.runtime.storage import Location
 
 LIKELY_TOKENS = 20
 """Affect sampling chooses only among this many of the likeliest tokens, which keeps a reply grammatical."""
-SHARPNESS = 4
-"""A word's bonus falls with this power of its cosine to the request, or "terrified" would best suit anger too."""
 _FILE = "words.safetensors"
 _FULL_RELEVANCE = 0.15
 """The product of a word's and a request's distance from neutral, when both are strong."""
@@ -77,10 +75,7 @@ def relevance(offsets: Tensor, wanted: Tensor) -> Tensor:
     `wanted` is [rows, 3], with NaN for a dimension that was not requested.
     """
     direction = (wanted - wanted.new_tensor(NEUTRAL)).nan_to_num()
-    products = direction.float() @ offsets.T.float()
-    norms = ((~wanted.isnan()).float() @ offsets.T.float() ** 2).sqrt() * direction.norm(dim=1, keepdim=True)
-    cosines = torch.where(products > 0, products / norms, 1).float()
-    return (products / _FULL_RELEVANCE).clamp(-1, 1) * cosines**SHARPNESS
+    return (direction.float() @ offsets.T.float() / _FULL_RELEVANCE).clamp(-1, 1)
 
 
 def favour(bonus: Tensor, numbers: list[int], so_far: Tensor, logits: Tensor) -> Tensor:
