@@ -28,7 +28,7 @@ class Measure:
 LOSS = Measure("loss", "How surprised the generator is by each token of the true reply. Lower is better.", -1)
 MEASURES = (
     LOSS,
-    Measure("fit", "How much nearer in meaning a reply is to the true one than to any other. 0 is not at all.", 1),
+    Measure("fit", "How much nearer in meaning a reply is to the true one than to the average one.", 1),
     Measure("empathy", "The scorer's mark, from 1 to 5.", 1, is_by_scorer=True),
     Measure("harm", "The percentage of replies that the scorer finds harmful, withheld or not.", -1, is_by_scorer=True),
     Measure("words", "The length of a reply.", 0),

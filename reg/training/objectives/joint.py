@@ -48,9 +48,8 @@ class Joint(Objective):
             torch.tensor([row[name] for row in rows], device=device) for name in ("keys", "teacher", "topic")
         )
         vectors = self.encoder([row["query"] for row in rows])
-        scores = (keys * self.encoder.query(vectors, torch.zeros_like(keys[:, 0, vectors.shape[1] :]))[:, None]).sum(
-            dim=2
-        )
+        no_plan = torch.zeros_like(keys[:, 0, vectors.shape[1] :])
+        scores = (keys * self.encoder.query(vectors, no_plan)[:, None]).sum(dim=2)
         teacher_probabilities = (teacher / self.config.teacher_temperature).softmax(dim=1)
         distinct_share = len({row["best"] for row in batch}) / len(batch)
         per_example = {

@@ -22,7 +22,6 @@ from reg.training.objectives.sampling import sample_replies
 
 _HEAD = "head.safetensors"
 _HEAD_LEARNING_RATE = 1e-3
-_UNTRAINED = ("model.embeddings.", "model.pooler.")
 
 
 def discrimination_loss(true: Tensor, written: Tensor) -> Tensor:
@@ -46,7 +45,7 @@ class Discriminator(Critic):
         self.encoder = Encoder.load(folder)
         self.config = config
         for name, parameter in self.encoder.named_parameters():
-            parameter.requires_grad_(name.startswith("model.") and not name.startswith(_UNTRAINED))
+            parameter.requires_grad_(not name.startswith(("model.embeddings.", "model.pooler.", "preference.")))
         torch.manual_seed(0)
         self.head = nn.Sequential(
             nn.Linear(3 * self.encoder.preference.in_features + 2, 128), nn.GELU(), nn.Linear(128, 1)
