@@ -19,8 +19,8 @@ import reg
 from reg.attributes.levels import ATTRIBUTES, to_codes
 from reg.config.loading import load_config
 from reg.corpus.pairs import Pair
+from reg.generation.chat_prompt import ChatPrompts
 from reg.generation.generator import IGNORED, Generator
-from reg.generation.prompt import ChatPrompts
 from reg.retrieval.encoder import Encoder
 from reg.runtime.hub import READY_BASE
 from reg.runtime.memory import keep_freed_memory

@@ -10,12 +10,12 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from reg.attributes.levels import to_codes, to_names
 from reg.config.replying import Decoding
 from reg.config.training import Prompt
+from reg.generation.chat_prompt import ChatPrompts
 from reg.generation.engines.ctranslate2_engine import CTranslate2Engine, convert
 from reg.generation.engines.devices import working_device
 from reg.generation.engines.smoothing import smooth
 from reg.generation.engines.torch_engine import TorchEngine
 from reg.generation.generator import Generator, load_prompts
-from reg.generation.prompt import ChatPrompts
 from reg.generation.tasks import Completion, SamplingParams
 from reg.reply.turn import Output
 from reg.runtime.storage import Location

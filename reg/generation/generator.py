@@ -19,7 +19,8 @@ from transformers.modeling_outputs import BaseModelOutput
 from reg import samples
 from reg.config.training import READY, Prompt
 from reg.generation import architectures  # noqa: F401
-from reg.generation.prompt import ChatPrompts, PromptBuilder, TokenPrompts
+from reg.generation.chat_prompt import ChatPrompts
+from reg.generation.prompt import PromptBuilder, TokenPrompts
 from reg.generation.vocabulary import add_control_tokens
 from reg.runtime.hub import READY_BASE, HubModel
 from reg.runtime.pretrained import loading, model_and_tokenizer, quiet_transformers

@@ -67,6 +67,15 @@ def guidance_for(draft: Draft, exemplars: list[dict[str, Any]], has_instructions
     return escape_control_tokens("\n".join(lines))
 
 
+def candidate_guidances(
+    draft: Draft, count: int, exemplars_each: int, has_instructions: bool, is_repeatable: bool
+) -> list[str]:
+    """Return each candidate's guidance, with other exemplars. One that must repeat another's reply is left out."""
+    shares = (draft.exemplars[number::count][:exemplars_each] for number in range(count))
+    guidances = [guidance_for(draft, exemplars, has_instructions) for exemplars in shares]
+    return list(dict.fromkeys(guidances)) if is_repeatable else guidances
+
+
 def with_guidance(messages: list[Any], guidance: str, as_system: bool, part_type: str = "text") -> list[Any]:
     """Put the guidance just before the user's last message, so that a server's cache of all that precedes it holds.
 

@@ -1,20 +1,14 @@
 """Prompt building: turn levels, an emotion, exemplars or passages, and a dialogue into tokens.
 
 It is `LEVELS EMOTION <exemplar> message -> reply … <user> message <assistant> message … <user> message </s>` for an
-encoder-decoder model. A chat model gets everything except the dialogue as text, in its template's system message.
-Passages replace the exemplars.
+encoder-decoder model. Passages replace the exemplars. `chat_prompt.py` has a chat model's form.
 """
 
 import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from datetime import date
-from functools import cached_property
-from itertools import takewhile
 from typing import Any
-
-from jinja2 import TemplateError
 
 from reg.attributes.levels import ATTRIBUTES, LEVELS
 from reg.attributes.sentiment import emoji_in
@@ -27,19 +21,14 @@ EMOTION_STEPS = 20
 NO_QUERY = "none"
 Emotion = Sequence[tuple[float, bool]]
 """Each dimension's value, and whether it was requested."""
-_PASSAGE = "Reply using this:"
+PASSAGE_LEAD = "Reply using this:"
 _QUERY = f"Write a search query for the fact that the user needs, or {NO_QUERY}."
 _REVERSE = "Guess the message that this answers."
 _SPEAKER = "You are a person telling a friend what happened to you, and how you feel. Answer in a sentence or two."
-_NOW = re.compile(r"""strftime_now\((["'][^"']*["'])\)""")
-_TODAY = date(2025, 1, 1)
-"""What a template takes for the date. It is fixed, or the prompt would differ each day."""
-_SWITCHES = ("/think", "/no_think", "/system_override")
-"""Plain text that some templates obey in a system message."""
 _CHARACTERS_PER_TOKEN = 16
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 _SPACE_MARKERS = "▁Ġ"
-_STRAIGHT_QUOTES = str.maketrans("’‘“”", "''\"\"")
+STRAIGHT_QUOTES = str.maketrans("’‘“”", "''\"\"")
 
 
 def level_token(attribute: str, level: str, requested: bool) -> str:
@@ -183,7 +172,7 @@ class TokenPrompts(PromptBuilder):
                 tokens += [*self._encode_prefix(exemplar["context"][-1]["content"], limit), *self._encode("->")]
             tokens += self._encode_prefix(exemplar["reply"], self.limits.exemplar_tokens)
         for passage in passages:
-            tokens += [*self._encode(_PASSAGE), *self._encode_prefix(passage, self.limits.passage_tokens)]
+            tokens += [*self._encode(PASSAGE_LEAD), *self._encode_prefix(passage, self.limits.passage_tokens)]
         return self._with_history(tokens, dialogue)
 
     def _with_instruction(self, instruction: str, dialogue: Dialogue) -> list[int]:
@@ -195,7 +184,7 @@ class TokenPrompts(PromptBuilder):
         return [*tokens, self.tokenizer.eos_token_id]
 
     def _encode(self, text: str) -> list[int]:
-        text = _NOT_ASCII.sub(lambda match: self._encodable(match[0]), text.translate(_STRAIGHT_QUOTES))
+        text = _NOT_ASCII.sub(lambda match: self._encodable(match[0]), text.translate(STRAIGHT_QUOTES))
         tokens = self._tokenize(text)
         return [self.tokenizer.unk_token_id if token in self._reserved else token for token in tokens]
 
@@ -217,97 +206,3 @@ class TokenPrompts(PromptBuilder):
         if unicodedata.category(character) in ("So", "Sk", "Cf"):
             return " "
         return "".join(part for part in unicodedata.normalize("NFD", character) if unicodedata.category(part) != "Mn")
-
-
-class ChatPrompts(PromptBuilder):
-    """Prompts for a decoder-only model. They need no new tokens, so its vocabulary and template are unchanged."""
-
-    def __init__(self, tokenizer: Any, limits: Prompt) -> None:
-        added = tokenizer.added_tokens_decoder.values()
-        # Markers such as <think> and <tool_call> steer a model too, although they are not flagged as special.
-        controls = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
-        super().__init__(tokenizer, limits, controls)
-        self._template = _NOW.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.get_chat_template())
-        self._switches = [switch for switch in _SWITCHES if switch in self._template]
-        spellings = "|".join(map(re.escape, controls))
-        self._control_pattern = re.compile(f"(?=(?:{spellings})).", re.IGNORECASE)
-
-    def source(
-        self,
-        dialogue: Dialogue,
-        levels: Iterable[int],
-        requested: Iterable[bool],
-        exemplars: Sequence[Pair] = (),
-        emotion: Emotion = (),
-        passages: Sequence[str] = (),
-    ) -> list[int]:
-        conditions = [
-            (f"{LEVELS[level]} {name.replace('_', ' ')}", is_requested)
-            for name, level, is_requested in self._shown_levels(levels, requested)
-            if is_requested or self.limits.planned_levels
-        ]
-        conditions += [
-            (f"{name} {value:.2f}", is_requested)
-            for name, (value, is_requested) in zip(DIMENSIONS, emotion, strict=False)
-        ]
-        lines = [self.limits.instruction] if self.limits.instruction else []
-        for label, is_order in (("Required", True), ("Likely", False)):
-            if phrases := [phrase for phrase, is_requested in conditions if is_requested == is_order]:
-                lines.append(f"{label}: {', '.join(phrases)}.")
-        lines += [f"Example: {self._exemplar_line(exemplar)}" for exemplar in exemplars]
-        lines += [f"{_PASSAGE} {self._single_line(passage, self.limits.passage_tokens)}" for passage in passages]
-        return self._with_instruction("\n".join(lines), dialogue)
-
-    @cached_property
-    def shared_start(self) -> list[int]:
-        """The tokens that every reply's prompt starts with, which an engine need read only once."""
-        instruction = self.limits.instruction
-        first, second = (
-            self._with_instruction(text, [{"role": "user", "content": message}])
-            for text, message in ((instruction, "a"), (f"{instruction}\nExample:", "the"))
-        )
-        return [token for token, _ in takewhile(lambda both: both[0] == both[1], zip(first, second, strict=False))]
-
-    def _exemplar_line(self, exemplar: Pair) -> str:
-        reply = self._single_line(exemplar["reply"], self.limits.exemplar_tokens)
-        if not (limit := self.limits.exemplar_message_tokens):
-            return reply
-        return f'another person said "{self._single_line(exemplar["context"][-1]["content"], limit)}" -> {reply}'
-
-    def _single_line(self, text: str, limit: int) -> str:
-        """Ready someone else's text for the system message."""
-        line = " ".join(self.text(self._encode_prefix(text, limit)).split())
-        for switch in self._switches:
-            line = line.replace(switch, f"/ {switch[1:]}")
-        return line
-
-    def _with_instruction(self, instruction: str, dialogue: Dialogue) -> list[int]:
-        history = [(role, self.text(tokens)) for role, tokens in self._history(dialogue)]
-        # Many templates insist that the user speaks first.
-        start = 0 if history[0][0] == "user" else 1
-        (_, opening), *rest = history[start:]
-        try:
-            return self._render([("system", instruction), ("user", opening), *rest])
-        except TemplateError:  # some, such as Gemma's, take no system message
-            return self._render([("user", f"{instruction}\n\n{opening}"), *rest])
-
-    def _render(self, messages: list[tuple[str, str]]) -> list[int]:
-        text = self.tokenizer.apply_chat_template(
-            [{"role": role, "content": self._escape_controls(content)} for role, content in messages],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-            chat_template=self._template,
-            date_string="1 Jan 2025",  # Llama's name for the same
-        )
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
-
-    def _encode(self, text: str) -> list[int]:
-        tokens = self.tokenizer.encode(
-            self._escape_controls(text.translate(_STRAIGHT_QUOTES)), add_special_tokens=False
-        )
-        return [token for token in tokens if token not in self._reserved]
-
-    def _escape_controls(self, text: str) -> str:
-        """Break up each control token in the text with a space after its first character."""
-        return self._control_pattern.sub(r"\g<0> ", text)

@@ -9,11 +9,12 @@ import torch
 from ctranslate2.converters import TransformersConverter
 
 from reg.config.replying import Decoding
+from reg.generation.chat_prompt import ChatPrompts
 from reg.generation.engines.base import StepCallback, Tokens
 from reg.generation.engines.devices import working_device
 from reg.generation.engines.smoothing import smooth
 from reg.generation.generator import Generator
-from reg.generation.prompt import ChatPrompts, PromptBuilder
+from reg.generation.prompt import PromptBuilder
 from reg.runtime.storage import Location
 
 Options = dict[str, Any]

@@ -11,7 +11,7 @@ from typing import Any
 
 from reg.config.replying import ReplyConfig
 from reg.errors import UpstreamError
-from reg.generation.guidance import guidance_for, may_refuse_system_role, with_guidance
+from reg.generation.guidance import candidate_guidances, may_refuse_system_role, with_guidance
 from reg.generation.prompt import NO_QUERY
 from reg.generation.tasks import Completion, WritingTask
 from reg.generation.words import words_of
@@ -69,16 +69,11 @@ class LlmWriter:
 
     async def _write(self, task: WritingTask) -> None:
         """Write a task's candidates, with a separate request for each, since many servers ignore `n`."""
-        draft, llm = task.draft, self._config.llm
-        guidances = [
-            guidance_for(
-                draft, draft.exemplars[number :: task.candidates][: llm.exemplars], bool(task.params.instructions)
-            )
-            for number in range(task.candidates)
-        ]
+        llm = self._config.llm
         temperature = llm.temperature if task.params.temperature is None else task.params.temperature
-        if temperature == 0:  # the same request would bring the same reply
-            guidances = list(dict.fromkeys(guidances))
+        guidances = candidate_guidances(
+            task.draft, task.candidates, llm.exemplars, bool(task.params.instructions), temperature == 0
+        )
         requests = [asyncio.ensure_future(self._candidate(task, *numbered)) for numbered in enumerate(guidances)]
         try:
             task.finish(await asyncio.gather(*requests))

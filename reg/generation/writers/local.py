@@ -15,12 +15,13 @@ from reg.attributes.levels import ATTRIBUTES, to_codes
 from reg.attributes.sentiment import valence, works_against
 from reg.config.replying import MAX_TOKENS, Decoding, ReplyConfig
 from reg.generation import affect
+from reg.generation.chat_prompt import ChatPrompts
 from reg.generation.draft import Draft
 from reg.generation.engines.base import Engine, Tokens
 from reg.generation.engines.ctranslate2_engine import CTranslate2Engine
 from reg.generation.engines.torch_engine import TorchEngine, seeded
 from reg.generation.generator import Generator, load_prompts
-from reg.generation.prompt import NO_QUERY, ChatPrompts
+from reg.generation.prompt import NO_QUERY
 from reg.generation.tasks import Completion, WritingTask
 from reg.messages import Dialogue
 from reg.run.layout import Layout

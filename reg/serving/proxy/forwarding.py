@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reg.generation.draft import Draft
-from reg.generation.guidance import asks_the_caller, guidance_for
+from reg.generation.guidance import asks_the_caller, candidate_guidances
 from reg.generation.writers.content import escape_control_tokens
 from reg.generation.writers.endpoint import MALFORMED, Json, malformed_answer
 from reg.reply.harm import ReplyCheck
@@ -89,11 +89,9 @@ class Forwarding:
             draft, count = replace(draft, exemplars=[]), 1
         if not draft.needs_empathy or draft.sources or self.body.get("n") not in (None, 1) or not self._may_repeat:
             count = 1
-        shown = [draft.exemplars[number::count][: config.llm.exemplars] for number in range(count)]
-        self._draft = replace(draft, exemplars=[exemplar for exemplars in shown for exemplar in exemplars])
-        guidances = [guidance_for(draft, exemplars, self.has_instructions) for exemplars in shown]
+        self._draft = replace(draft, exemplars=draft.exemplars[: count * config.llm.exemplars])
         is_repeatable = self.body.get("temperature") == 0 or self.body.get("seed") is not None
-        return list(dict.fromkeys(guidances)) if is_repeatable else guidances
+        return candidate_guidances(draft, count, config.llm.exemplars, self.has_instructions, is_repeatable)
 
     async def _collected(self, body: Json, guidance: str) -> list[Json]:
         return [message async for message in self.upstream.send(self.wire_class(), body, guidance)]

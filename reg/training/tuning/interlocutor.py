@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from reg.config.replying import Decoding
 from reg.config.training import Prompt
 from reg.errors import InputError
+from reg.generation.chat_prompt import ChatPrompts
 from reg.generation.engines.base import Engine
 from reg.generation.engines.ctranslate2_engine import CTranslate2Engine, convert
 from reg.generation.engines.torch_engine import TorchEngine
 from reg.generation.generator import Generator, load_prompts
-from reg.generation.prompt import ChatPrompts
 from reg.messages import Dialogue
 from reg.run.layout import Layout
 from reg.runtime.parts import part

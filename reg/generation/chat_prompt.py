@@ -1,0 +1,115 @@
+"""Prompts for a chat model: everything but the dialogue is text in its template's system message."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import date
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from jinja2 import TemplateError
+
+from reg.attributes.levels import LEVELS
+from reg.config.emotions import DIMENSIONS
+from reg.config.training import Prompt
+from reg.corpus.pairs import Pair
+from reg.generation.prompt import PASSAGE_LEAD, STRAIGHT_QUOTES, Emotion, PromptBuilder
+from reg.messages import Dialogue
+
+_NOW = re.compile(r"""strftime_now\((["'][^"']*["'])\)""")
+_TODAY = date(2025, 1, 1)
+"""What a template takes for the date. It is fixed, or the prompt would differ each day."""
+_SWITCHES = ("/think", "/no_think", "/system_override")
+"""Plain text that some templates obey in a system message."""
+
+
+class ChatPrompts(PromptBuilder):
+    """Prompts for a decoder-only model. They need no new tokens, so its vocabulary and template are unchanged."""
+
+    def __init__(self, tokenizer: Any, limits: Prompt) -> None:
+        added = tokenizer.added_tokens_decoder.values()
+        # Markers such as <think> and <tool_call> steer a model too, although they are not flagged as special.
+        controls = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
+        super().__init__(tokenizer, limits, controls)
+        self._template = _NOW.sub(lambda call: _TODAY.strftime(call[1]), tokenizer.get_chat_template())
+        self._switches = [switch for switch in _SWITCHES if switch in self._template]
+        spellings = "|".join(map(re.escape, controls))
+        self._control_pattern = re.compile(f"(?=(?:{spellings})).", re.IGNORECASE)
+
+    def source(
+        self,
+        dialogue: Dialogue,
+        levels: Iterable[int],
+        requested: Iterable[bool],
+        exemplars: Sequence[Pair] = (),
+        emotion: Emotion = (),
+        passages: Sequence[str] = (),
+    ) -> list[int]:
+        conditions = [
+            (f"{LEVELS[level]} {name.replace('_', ' ')}", is_requested)
+            for name, level, is_requested in self._shown_levels(levels, requested)
+            if is_requested or self.limits.planned_levels
+        ]
+        conditions += [
+            (f"{name} {value:.2f}", is_requested)
+            for name, (value, is_requested) in zip(DIMENSIONS, emotion, strict=False)
+        ]
+        lines = [self.limits.instruction] if self.limits.instruction else []
+        for label, is_order in (("Required", True), ("Likely", False)):
+            if phrases := [phrase for phrase, is_requested in conditions if is_requested == is_order]:
+                lines.append(f"{label}: {', '.join(phrases)}.")
+        lines += [f"Example: {self._exemplar_line(exemplar)}" for exemplar in exemplars]
+        lines += [f"{PASSAGE_LEAD} {self._single_line(passage, self.limits.passage_tokens)}" for passage in passages]
+        return self._with_instruction("\n".join(lines), dialogue)
+
+    @cached_property
+    def shared_start(self) -> list[int]:
+        """The tokens that every reply's prompt starts with, which an engine need read only once."""
+        instruction = self.limits.instruction
+        first, second = (
+            self._with_instruction(text, [{"role": "user", "content": message}])
+            for text, message in ((instruction, "a"), (f"{instruction}\nExample:", "the"))
+        )
+        return [token for token, _ in takewhile(lambda both: both[0] == both[1], zip(first, second, strict=False))]
+
+    def _exemplar_line(self, exemplar: Pair) -> str:
+        reply = self._single_line(exemplar["reply"], self.limits.exemplar_tokens)
+        if not (limit := self.limits.exemplar_message_tokens):
+            return reply
+        return f'another person said "{self._single_line(exemplar["context"][-1]["content"], limit)}" -> {reply}'
+
+    def _single_line(self, text: str, limit: int) -> str:
+        """Ready someone else's text for the system message."""
+        line = " ".join(self.text(self._encode_prefix(text, limit)).split())
+        for switch in self._switches:
+            line = line.replace(switch, f"/ {switch[1:]}")
+        return line
+
+    def _with_instruction(self, instruction: str, dialogue: Dialogue) -> list[int]:
+        history = [(role, self.text(tokens)) for role, tokens in self._history(dialogue)]
+        # Many templates insist that the user speaks first.
+        start = 0 if history[0][0] == "user" else 1
+        (_, opening), *rest = history[start:]
+        try:
+            return self._render([("system", instruction), ("user", opening), *rest])
+        except TemplateError:  # some, such as Gemma's, take no system message
+            return self._render([("user", f"{instruction}\n\n{opening}"), *rest])
+
+    def _render(self, messages: list[tuple[str, str]]) -> list[int]:
+        text = self.tokenizer.apply_chat_template(
+            [{"role": role, "content": self._escape_controls(content)} for role, content in messages],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+            chat_template=self._template,
+            date_string="1 Jan 2025",  # Llama's name for the same
+        )
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def _encode(self, text: str) -> list[int]:
+        tokens = self.tokenizer.encode(self._escape_controls(text.translate(STRAIGHT_QUOTES)), add_special_tokens=False)
+        return [token for token in tokens if token not in self._reserved]
+
+    def _escape_controls(self, text: str) -> str:
+        """Break up each control token in the text with a space after its first character."""
+        return self._control_pattern.sub(r"\g<0> ", text)
