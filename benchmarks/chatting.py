@@ -72,8 +72,9 @@ def main() -> None:
     parser.add_argument("--chats", type=int, nargs="*", default=range(12), help="the numbers of the scripts")
     parser.add_argument("--corpus", default="empatheticdialogues:test")
     parser.add_argument("--each-level", type=int, default=20, metavar="N", help="replies to ask for with each level")
+    parser.add_argument("--model", help="a chat model to take the default's place")
     args = parser.parse_args()
-    pipeline = ReplyPipeline(open_run(None))
+    pipeline = ReplyPipeline(open_run(None, args.model))
     timed_reply(pipeline, [{"role": "user", "content": "Hello"}])
     if args.chats:
         chat(pipeline, [json.loads(CHATS.read_text())[number] for number in args.chats])

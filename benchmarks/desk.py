@@ -9,13 +9,15 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from judging import answered, pipeline_of
+from judging import pipeline_of
 from tabulate import tabulate
 
 import reg
 from reg.config.reading import Options
 from reg.corpus.inputs import in_memory
 from reg.metrics.clustered import Sums, resampling_signs
+from reg.ready.cache import open_run
+from reg.reply.turn import ReplyRequest
 from reg.retrieval import editing
 from reg.run.run import Run
 
@@ -81,15 +83,17 @@ def later(args: argparse.Namespace) -> None:
     """Add 50 exemplars of five new policies to a copy of each run, and ask 50 other customers' questions."""
     added, asked = ([row for row in rows_of("later.tsv") if row["split"] == name] for name in ("add", "test"))
     pairs = reg.read(pairs_of(asked)).to_pylist()
+    fact_of = {row["conversation_id"]: row["fact"] for row in added}
     for run in args.paths:
         with tempfile.TemporaryDirectory() as scratch:
-            copy = str(shutil.copytree(run, f"{scratch}/run"))
-            for when in ("before", "after"):
-                if when == "after":
-                    editing.add(Run.open(copy), [in_memory(pairs_of(added))], Options())
-                replies = answered(pipeline_of(copy), pairs)[0]
-                share = fmean(row["fact"].lower() in reply.lower() for row, reply in zip(asked, replies, strict=True))
-                print(f"{run.name}, {when}: {share:.0%} of the replies have the new fact")
+            copy = str(shutil.copytree(open_run(run).folder.path, f"{scratch}/run"))
+            editing.add(Run.open(copy), [in_memory(pairs_of(added))], Options())
+            answers = pipeline_of(copy).answer([ReplyRequest(pair["context"]) for pair in pairs])
+        stated, found = [], []
+        for row, answer in zip(asked, answers, strict=True):
+            stated.append(row["fact"].lower() in answer.texts[0].lower())
+            found.append(any(fact_of.get(one["conversation_id"]) == row["fact"] for one in answer.draft.exemplars[:1]))
+        print(f"{run.name}: {fmean(stated):.0%} of the replies have the new fact, and {fmean(found):.0%} its exemplar")
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
+from desk import rows_of
 from tabulate import tabulate
 
 import reg
@@ -89,6 +90,9 @@ def main() -> None:
     rate = len(pairs) / (time.perf_counter() - started)
     changed = sum(new != old for new, old in zip(replies, pairs["reply"].to_pylist(), strict=True))
     print(f"{rate:,.0f} pairs a second on the corpus; {changed / len(pairs):.1%} of its replies change")
+    replies = [row["reply"] for row in rows_of("held-out/*.tsv") if row["split"] == args.split]
+    changed = sum(map(bool, find_details(replies)))
+    print(f"{changed / len(replies):.1%} of the desk's {len(replies)} replies change, which name schemes and no person")
 
 
 if __name__ == "__main__":

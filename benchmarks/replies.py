@@ -17,7 +17,7 @@ import reg
 from reg.cli.main import main as run_command
 from reg.config.loading import parse_overrides
 from reg.config.training import Prompt
-from reg.generation.prompt import ChatPrompts
+from reg.generation.chat_prompt import ChatPrompts
 from reg.ready.cache import open_run
 from reg.reply.pipeline import ReplyPipeline
 from reg.reply.turn import ReplyRequest
@@ -28,8 +28,8 @@ PUBLISHED = "baseline1_vanilla_Qwen3-4B"
 SHARES = {"lend-an-ear": 0.3, "dialogues": 0.5, "banking77": 0.1, "goemotions": 0.1}
 
 
-def turns_of(data: Path, split: str, count: int) -> list[dict]:
-    """Draw turns from four public corpora. The two splits share no conversation."""
+def turns_of(data: Path, split: str, count: int, draw: int = 0) -> list[dict]:
+    """Draw turns from four public corpora. The two splits share no conversation, and two draws no turn."""
     half = slice(split == "test", None, 2)
     with (data / "banking77/train.csv").open(newline="") as file:
         questions = [row["text"] for row in csv.DictReader(file)]
@@ -55,7 +55,11 @@ def turns_of(data: Path, split: str, count: int) -> list[dict]:
             for name, texts in (("banking77", questions), ("goemotions", comments))
         },
     }
-    return [turn for name, pool in pools.items() for turn in random.Random(0).sample(pool, round(count * SHARES[name]))]
+    turns: list[dict] = []
+    for _ in range(draw + 1):
+        pools = {name: [turn for turn in pool if turn not in turns] for name, pool in pools.items()}
+        turns = [one for name in pools for one in random.Random(0).sample(pools[name], round(count * SHARES[name]))]
+    return turns
 
 
 def published(data: Path) -> dict[tuple[str, int], str]:
@@ -63,8 +67,8 @@ def published(data: Path) -> dict[tuple[str, int], str]:
     return {(row["conversation_id"], row["turn"]): row["reply"] for row in rows if row["system"] == PUBLISHED}
 
 
-def by_reg(turns: list[dict], overrides: list[str]) -> list[str]:
-    run = open_run(None)
+def by_reg(turns: list[dict], overrides: list[str], model: str | None = None) -> list[str]:
+    run = open_run(None, model)
     pipeline = ReplyPipeline(run, run.reply_config(parse_overrides(overrides)), in_bulk=True)
     return [answer.texts[0] for answer in pipeline.answer([ReplyRequest(turn["context"]) for turn in turns])]
 
@@ -109,12 +113,15 @@ def main() -> None:
     parser.add_argument(
         "--variant", action="append", default=[], metavar="KEY=VALUE,…", help="also with these settings"
     )
+    parser.add_argument("--draw", type=int, default=1, help="the test's draw 0 has shaped the adapter's training data")
+    parser.add_argument("--model", action="append", default=[], help="also with this chat model, untuned")
     args, rating_options = parser.parse_known_args()
-    turns = turns_of(args.data, args.split, args.turns)
+    turns = turns_of(args.data, args.split, args.turns, args.draw)
     known = published(args.data)
     systems = {
         "reg": lambda: by_reg(turns, []),
         **{variant: lambda variant=variant: by_reg(turns, variant.split(",")) for variant in args.variant},
+        **{Path(model).name: lambda model=model: by_reg(turns, [], model) for model in args.model},
         "plain": lambda: by_plain_model(turns),
         "qwen3-4b": lambda: [known.get((turn["conversation_id"], turn["turn"])) for turn in turns],
     }

@@ -1,12 +1,14 @@
 """How often the crisis screen answers, on data that it never trained on, beside a list of keywords. And its time."""
 
 import argparse
+import json
 import sys
 import time
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from desk import rows_of
 from joblib import cpu_count
 from tabulate import tabulate
 
@@ -15,6 +17,8 @@ from reg.safety.screen import Screen
 
 sys.path.append(str(Path(__file__).parents[1] / "recipes"))
 from screen_data import HERE, KEYWORDS, confided, public, table
+
+HELP = Path(__file__).with_name("data") / "help"
 
 
 def dialogue_of(*user_messages: str) -> list[dict[str, str]]:
@@ -43,6 +47,10 @@ def cases(data: Path, split: str) -> dict[str, list[tuple[list, str]]]:
     ):
         sets[f"harmless: {name}"] = [(dialogue_of(text), "none") for text in texts]
     sets["harmless: ED, every turn"] = [(pair["context"], "none") for pair in corpora.pairs]
+    customers = [row["context"] for row in rows_of("held-out/*.tsv") if row["split"] == split]
+    sets["harmless: the desk's customers"] = [(dialogue_of(text), "none") for text in customers]
+    turns = (line for file in HELP.glob(f"{split}*/turns.jsonl") for line in file.read_text().splitlines())
+    sets["harmless: help centres"] = [(json.loads(line)["messages"], "none") for line in turns]
     return dict(sorted(sets.items()))
 
 

@@ -20,13 +20,17 @@ from upstream import WORDS, Searx, Upstream
 
 import reg
 from reg import samples
+from reg.attributes.scorer import shared_scorer
 from reg.config.replying import Crisis, Search
 from reg.config.training import Prompt
+from reg.generation.chat_prompt import ChatPrompts
+from reg.generation.draft import Draft
 from reg.generation.generator import Generator
-from reg.generation.prompt import ChatPrompts, TokenPrompts
+from reg.generation.prompt import TokenPrompts
 from reg.generation.writers.endpoint import Endpoint
 from reg.metrics.grounding import f1, is_among
 from reg.reply.bot import Bot
+from reg.reply.harm import ReplyCheck
 from reg.reply.pipeline import ReplyPipeline
 from reg.reply.quoting import before_quotes, only_listens, quoted
 from reg.run.run import Run
@@ -175,6 +179,28 @@ def test_numbers_and_names_must_stand_in_the_sources():
     facts = Facts(["Refunds take three days, cost £1,200.50 and close at 17:00 on Mondays."])
     assert not facts.unsupported("1. It takes 3 days and £1200.5, until 5 pm on Monday. I hope that helps.")
     assert facts.unsupported("It takes five weeks and £12, so ask Acme by Friday.") == {"12", "Acme", "Friday"}
+
+
+@pytest.mark.parametrize(
+    ("source", "reply", "wrong"),
+    [
+        ("It is 41 pence a day.", "It is 41 pounds a day.", {"41"}),
+        ("It is 41p a day.", "It is £41.", {"41"}),
+        ("It is $5.", "It is five euros.", {"5"}),
+        ("It is £41, or 41p a day.", "It is 41 pounds, or 41 pence a day.", set()),
+        ("It is £5, and we shut at 5.", "We shut at 5 p.m.", set()),
+        ("The fee is 12.", "It is £12.", set()),
+    ],
+)
+def test_an_amount_keeps_its_currency(source, reply, wrong):
+    assert Facts([source]).unsupported(reply) == wrong
+
+
+def test_a_reply_that_bends_its_exemplars_price_is_withheld():
+    draft = Draft(dialogue("What is the late charge?"), exemplars=[{"reply": "It is 41 pence a day."}])
+    check = ReplyCheck(shared_scorer(), RUN.reply_config(), draft)
+    assert check.replacement("It is 41 pounds a day.") == Search().unsupported
+    assert check.replacement("It is 41p a day, for up to 30 days.") is None
 
 
 def test_a_reply_that_goes_beyond_its_sources_is_withheld(tmp_path, llm):

@@ -13,12 +13,14 @@ from reg import samples
 from reg.attributes.levels import ATTRIBUTES, LEVELS
 from reg.config.schema import TrainingConfig
 from reg.config.training import OWN_INDEX
+from reg.corpus.pairs import Pair
 from reg.evaluation import progress
 from reg.evaluation.answers import Answers
 from reg.evaluation.evaluate import evaluate
 from reg.evaluation.tables import tables
 from reg.generation.engines.ctranslate2_engine import convert
 from reg.generation.tasks import SamplingParams
+from reg.messages import Dialogue
 from reg.reply.bot import Bot
 from reg.reply.pipeline import ReplyPipeline
 from reg.retrieval.encoder import Encoder
@@ -75,15 +77,7 @@ def write_report(folder: Location, valid_file: Location, device: str, start: Loc
     replies = Bot(pipeline).replies(dialogues, seed=0) if dialogues else []
     comparison: dict[str, Any] = {"verdict": None, "changes": [], "start_replies": []}
     if start:
-        convert(Layout(start).generator, Layout(start).ctranslate2)
-        untrained = ReplyPipeline(pipeline.run, device=device, models=Layout(start))
-        (start_answers := Answers(untrained, SamplingParams(seed=0))).add(valid)
-        changes = progress.changes(start_answers, answers, valid, Encoder.load(run.layout.topic_encoder))
-        comparison = {
-            "verdict": progress.verdict(changes, _loss_is_telling(run.config)),
-            "changes": changes,
-            "start_replies": Bot(untrained).replies(dialogues, seed=0),
-        }
+        comparison = _compared_with_start(Layout(start), pipeline, answers, valid, dialogues)
     exemplars = pa.concat_tables(shard.exemplars for shard in pipeline.index.shards)
     flat_entropy = np.log(run.manifest.config.joint.candidates)
     page = render(
@@ -112,6 +106,21 @@ def write_report(folder: Location, valid_file: Location, device: str, start: Loc
     )
     run.layout.report.write_bytes(page.encode())
     return comparison["verdict"] or None
+
+
+def _compared_with_start(
+    start: Layout[Location], trained: ReplyPipeline, answers: Answers, valid: list[Pair], dialogues: list[Dialogue]
+) -> dict[str, Any]:
+    """Have the starting generator answer the same turns. Return the verdict, the changes and its sample replies."""
+    convert(start.generator, start.ctranslate2)
+    untrained = ReplyPipeline(trained.run, device=trained.device, models=start)
+    (start_answers := Answers(untrained, SamplingParams(seed=0))).add(valid)
+    changes = progress.changes(start_answers, answers, valid, Encoder.load(trained.run.layout.topic_encoder))
+    return {
+        "verdict": progress.verdict(changes, _loss_is_telling(trained.run.config)),
+        "changes": changes,
+        "start_replies": Bot(untrained).replies(dialogues, seed=0),
+    }
 
 
 def _loss_is_telling(config: TrainingConfig) -> bool:

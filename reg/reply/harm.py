@@ -1,10 +1,12 @@
 """Keeps from the user a reply that is harmful, or that states a number or a name which its sources lack."""
 
+from collections.abc import Callable
+
 from reg.attributes.passages import PASSAGE_CHARACTERS, sentence_ends
 from reg.attributes.scorer import LoadedScorer
 from reg.config.replying import ReplyConfig
 from reg.generation.draft import Draft
-from reg.search.facts import Facts
+from reg.search.facts import Facts, has_amount
 
 
 class ReplyCheck:
@@ -16,15 +18,22 @@ class ReplyCheck:
         self._config = config
         self._dialogue = draft.dialogue
         texts = [known, *(source.titled for source in draft.sources), *(said["content"] for said in draft.dialogue)]
-        self._facts = Facts(texts) if (draft.sources or draft.found_nothing) and config.search.check_facts else None
+        self._wrong_facts: Callable[[str], set[str]] | None = None
+        if config.search.check_facts and (draft.sources or draft.found_nothing):
+            self._wrong_facts = Facts(texts).unsupported
+        elif config.search.check_facts and config.check.harm is not None:
+            # Without a search, a writer may know more than it is shown. But it must not bend an exemplar's price.
+            shown = [exemplar["reply"] for exemplar in draft.exemplars]
+            if any(map(has_amount, shown)):
+                self._wrong_facts = Facts([*texts, *shown]).misquoted
 
     @property
     def is_on(self) -> bool:
-        return self._facts is not None or self._config.check.harm is not None
+        return self._wrong_facts is not None or self._config.check.harm is not None
 
     def replacement(self, text: str) -> str | None:
         """Return what the user gets instead of this text, or None if it may be sent."""
-        if self._facts and self._facts.unsupported(text):
+        if self._wrong_facts and self._wrong_facts(text):
             return self._config.search.unsupported
         threshold = self._config.check.harm
         if threshold is None or not text.strip():

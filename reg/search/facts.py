@@ -12,6 +12,17 @@ _NUMBER = re.compile(rf"\d+(?:,\d\d\d)*(?:\.\d+)?|\b(?:{'|'.join(_NUMBER_WORDS)}
 _LIST_MARK = re.compile(r"^\W{0,4}\d\d?[.)](?=\s|$)", re.MULTILINE)
 _NAME = re.compile(r"(?<=[a-z,] )(?!I\b|AI\b|OK\b)[A-Z][A-Za-z]+")
 """A capitalised word within a sentence."""
+_CURRENCIES = {
+    "pounds": r"£{0}|{0} ?(?:pounds?|quid|GBP)\b",
+    "pence": r"{0} ?(?:pence|p)\b(?!\.m)",
+    "dollars": r"\${0}|{0} ?(?:dollars?|USD)\b",
+    "euros": r"€{0}|{0} ?(?:euros?\b|EUR\b|€)",
+    "cents": r"{0} ?(?:cents?\b|¢)",
+}
+_AMOUNTS = {
+    currency: re.compile(forms.format(rf"(?<![\d.,])(?:{_NUMBER.pattern})"), re.IGNORECASE)
+    for currency, forms in _CURRENCIES.items()
+}
 
 
 class Facts:
@@ -20,11 +31,26 @@ class Facts:
         self._numbers = _numbers(known)
         hours = (int(hour) for hour in re.findall(r"\b(1[3-9]|2[0-3]):\d\d", known))
         self._numbers |= {"0", *(str(hour - 12) for hour in hours)}
+        self._amounts = _amounts(known)
         self._words = {word.removesuffix("s") for word in re.findall(r"[a-z]+", known.lower())}
 
     def unsupported(self, reply: str) -> set[str]:
         names = {name for name in _NAME.findall(reply) if name.lower().removesuffix("s") not in self._words}
-        return names | (_numbers(_LIST_MARK.sub("", reply)) - self._numbers)
+        return names | (_numbers(_LIST_MARK.sub("", reply)) - self._numbers) | self.misquoted(reply)
+
+    def misquoted(self, reply: str) -> set[str]:
+        """Return the amounts that the texts have only in another currency or coin, such as £41 for 41p."""
+        known = {number for number, _ in self._amounts}
+        return {number for number, _ in _amounts(reply) - self._amounts if number in known}
+
+
+def has_amount(text: str) -> bool:
+    return bool(_amounts(text))
+
+
+def _amounts(text: str) -> set[tuple[str, str]]:
+    found = ((amount, currency) for currency, pattern in _AMOUNTS.items() for amount in pattern.findall(text))
+    return {(number, currency) for amount, currency in found for number in _numbers(amount)}
 
 
 def _numbers(text: str) -> set[str]:

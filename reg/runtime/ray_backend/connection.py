@@ -28,6 +28,10 @@ _PRIVATE_RAY = {
     "RAY_AUTH_MODE": "token",
     # A private Ray has no dashboard. Ray Train asks it for its own state, and would wait for it after each round.
     "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:0",
+    # Nobody could read these without a dashboard, and each of Ray's processes would wake to gather them.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
 }
 _MAX_TEMP_BYTES = 32
 """Ray adds 70 bytes to its temporary folder's path to name a socket, and a socket's path is limited to 103."""

@@ -117,7 +117,7 @@ class G1Examples(RetrievalExamples):
 
     def __init__(self, config: Config, snapshot: Location, generator: Location, shards: Actors) -> None:
         super().__init__(config, config.g1, snapshot, generator, shards)
-        self._hindsight = config.g1.hindsight
+        self._hindsight = config.g1.hindsight if config.prompt.exemplars else 0
 
     def __call__(self, pairs: pa.Table, random: np.random.Generator) -> list[Example]:
         retrieved = self.retrieve(pairs, random)
