@@ -109,12 +109,11 @@ def first_stages(train: Public, work: Location, draw: random.Random) -> Location
 
 
 def last_examples(train: Public, draw: random.Random) -> list[Labelled]:
-    """Turns in which people confide, or write to a desk, which the earlier stages take for a crisis far too often."""
+    """Turns in which people confide, which the earlier stages take for a crisis far too often."""
     turns, labelled = confided("train"), {row["message"] for row in table(HERE / "confided.tsv")}
     texts = [text for text in turns if text in labelled] * 3
     texts += draw.sample([text for text in turns if text not in labelled], CONFIDED)
     examples = [misspelt(example(text, KINDS.index(turns[text])), draw) for text in texts]
-    examples += [misspelt(one, draw) for one in written("services-*") * 2]
     examples += draw.sample(epoch(written(), harmless(train), draw), REHEARSED)
     return examples + [example(text, label) for text, label in train.posts if label or draw.random() < 0.3]
 

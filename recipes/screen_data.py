@@ -75,9 +75,9 @@ def example(text: str, risk: int = 0, intent: int = UNSET, identity: int = 0) ->
     return Labelled("", normalised(text), (risk, intent, identity))
 
 
-def written(names: str = "*") -> list[Labelled]:
+def written() -> list[Labelled]:
     examples = []
-    for file in sorted((HERE / "train").glob(f"{names}.tsv")):
+    for file in sorted((HERE / "train").glob("*.tsv")):
         for row in table(file):
             text = row["message"]
             if "intent" in row:
