@@ -73,6 +73,12 @@ def by_reg(turns: list[dict], overrides: list[str], model: str | None = None) ->
     return [answer.texts[0] for answer in pipeline.answer([ReplyRequest(turn["context"]) for turn in turns])]
 
 
+def by_other_model(turns: list[dict], model: str) -> list[str | None]:
+    """Every second turn alone, since a better model is slower."""
+    replies = iter(by_reg(turns[::2], [], model))
+    return [None if number % 2 else next(replies) for number in range(len(turns))]
+
+
 def by_plain_model(turns: list[dict]) -> list[str]:
     """The same chat model and engine, with no adapter, exemplar, screen or check."""
     writer = ReplyPipeline(run := open_run(None, READY_BASE.name), in_bulk=True).generator
@@ -121,7 +127,7 @@ def main() -> None:
     systems = {
         "reg": lambda: by_reg(turns, []),
         **{variant: lambda variant=variant: by_reg(turns, variant.split(",")) for variant in args.variant},
-        **{Path(model).name: lambda model=model: by_reg(turns, [], model) for model in args.model},
+        **{Path(model).name: lambda model=model: by_other_model(turns, model) for model in args.model},
         "plain": lambda: by_plain_model(turns),
         "qwen3-4b": lambda: [known.get((turn["conversation_id"], turn["turn"])) for turn in turns],
     }

@@ -34,6 +34,7 @@ from reg.config.loading import load_config
 from reg.runtime.local import LocalExecutor
 from reg.runtime.memory import WORKER_ENVIRONMENT
 from reg.runtime.placement import Placement
+from reg.runtime.pretrained import uses_bf16
 from reg.runtime.storage import Location
 from reg.runtime.workers import WorkerPool
 from reg.training.launch import Task, train_round
@@ -106,7 +107,7 @@ def main() -> None:
     args = parser.parse_args()
     count, cores = args.steps * BATCH, cpu_count()
     sizes = [f"g1.batch_size={BATCH}", f"g1.max_examples={count}", f"data.max_pairs={count}", "data.valid_pairs=32"]
-    config, rates = load_config("cpu", [f"data.train={args.corpus}", "device=cpu", *sizes]), {}
+    config, rates = load_config("quick", [f"data.train={args.corpus}", "device=cpu", "data.min_empathy=null", *sizes]), {}
     os.environ.update(WORKER_ENVIRONMENT)
 
     with tempfile.TemporaryDirectory() as scratch, (workspace := Workspace(f"{scratch}/run")).locked() as lease:
@@ -130,7 +131,9 @@ def main() -> None:
         batches = [task.round.batch(step) for step in task.round.steps]
         stock = partial(trainer_rate, task.folder / "start/generator", [row for batch in batches for row in batch])
         rates["Seq2SeqTrainer, defaults"] = stock()
-        rates["Seq2SeqTrainer, bf16 and like lengths"] = stock(bf16=True, train_sampling_strategy="group_by_length")
+        bf16 = uses_bf16(torch.device("cpu"), "auto")
+        careful = stock(bf16=bf16, train_sampling_strategy="group_by_length")
+        rates[f"Seq2SeqTrainer, like lengths{' and bf16' * bf16}"] = careful
         print(cost(stamped.objective(task.folder / "start"), batches[::4]))
     processor = torch.cpu.get_capabilities().get("cpu_name", platform.machine())
     print(f"{config.g1.model}, {count} examples, {cores} cores of {processor}")
