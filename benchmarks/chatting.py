@@ -15,9 +15,9 @@ from tabulate import tabulate
 
 import reg
 from reg.attributes.levels import ATTRIBUTES, LEVELS
+from reg.generation.words import copied_share
 from reg.ready.cache import open_run
 from reg.reply.bot import Bot
-from reg.reply.choosing import copied_share
 from reg.reply.pipeline import ReplyPipeline
 from reg.reply.turn import ReplyRequest, Turn
 

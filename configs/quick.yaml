@@ -1,4 +1,4 @@
-# A first real model: a fifth of EmpatheticDialogues, in about 17 minutes on two cores.
+# A first real model: a fifth of EmpatheticDialogues, for a laptop.
 data:
   train: empatheticdialogues:train
   max_pairs: 8000

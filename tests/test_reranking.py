@@ -10,11 +10,12 @@ from reg.attributes.sentiment import valence, works_against
 from reg.config.replying import Rerank
 from reg.generation.draft import Draft
 from reg.generation.tasks import SamplingParams
-from reg.generation.words import words_of
+from reg.generation.words import copied_share, words_of
 from reg.reply.bot import Bot, Reply
 from reg.reply.canned import DISCLOSURE, courtesy_reply
-from reg.reply.choosing import Chooser, agreement, copied_share, tone_mismatch, trimmed
+from reg.reply.choosing import Chooser, agreement, tone_mismatch
 from reg.reply.pipeline import ReplyPipeline
+from reg.reply.trimming import trimmed
 from reg.reply.turn import ReplyRequest
 from reg.retrieval.encoder import Encoder
 from reg.run.run import Run
@@ -145,3 +146,18 @@ def test_a_requested_sentiment_forbids_the_words_against_it(run, tiny):
 def test_joy_is_ascribed_only_to_someone_who_shows_some(message, is_kept):
     reply = trimmed("I see. You must be so glad to have a roof. What now?", Draft(dialogue(message)))
     assert reply == f"I see. {'You must be so glad to have a roof. ' * is_kept}What now?"
+
+
+@pytest.mark.parametrize(
+    ("written", "shown"),
+    [
+        ("I hope so! I'm a male, so I can't know. What is it like?", "I hope so! What is it like?"),
+        ("Oh no. I have a dog too. My wife loves it. When I was young, I used to run.", "Oh no."),
+        ("I'm a child-safety assistant. My colleague will call. I have sent it.", None),
+        ('Oh no. You could say "my dad needs me" and leave.', None),
+        ('"Bummer. How long have you been there?"', "Bummer. How long have you been there?"),
+        ('"Finally" says it all. Well done!', None),
+    ],
+)
+def test_a_reply_claims_no_life_and_stands_in_no_quotation_marks(written, shown):
+    assert trimmed(written, Draft(dialogue("Will you be a dad one day?"))) == (shown or written)

@@ -5,8 +5,8 @@ from statistics import fmean
 
 from reg.corpus.pairs import Pair
 from reg.evaluation.answers import Answers
+from reg.generation.words import copied_share
 from reg.metrics.grounding import f1, is_among
-from reg.reply.choosing import copied_share
 
 _COPIED_NGRAM_WORDS = 5
 

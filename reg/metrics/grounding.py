@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from reg.reply.choosing import copied_share
+from reg.generation.words import copied_share
 
 _SAME_PASSAGE_OVERLAP = 0.6
 

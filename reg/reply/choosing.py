@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -14,7 +13,6 @@ from numpy.typing import ArrayLike
 
 from reg.attributes.affect import AffectModel
 from reg.attributes.emotions import to_points
-from reg.attributes.passages import sentence_ends
 from reg.attributes.scorer import LoadedScorer
 from reg.attributes.sentiment import NEUTRAL_BAND, sentiment_score
 from reg.attributes.tagger import LoadedTagger
@@ -23,27 +21,19 @@ from reg.config.replying import Rerank
 from reg.generation.draft import Draft
 from reg.generation.engines.base import Tokens
 from reg.generation.tasks import Completion, SamplingParams
-from reg.generation.words import ngrams_of, words_of
+from reg.generation.words import copied_share, ngrams_of, words_of
 from reg.generation.writers.local import LocalWriter
-from reg.messages import Dialogue
+from reg.reply.trimming import MAX_CHARACTERS, recent_texts, trimmed
 from reg.reply.turn import before_stop
 from reg.retrieval.encoder import Encoder
 from reg.run.run import Run
 
 MESSAGE_TOKENS = 24
 """The reverse model predicts this many tokens of the user's message."""
-_MAX_CHARACTERS = 1000
-"""Each message and exemplar is cut to this length, so that a long one takes no more time."""
-_RECENT_MESSAGES = 16
 _AMPLE_WORDS = 16
-_REPEATED_SHARE = 0.7
 _CHEERFUL = 0.5
 """The lowest cheerful sentiment score. VADER puts a kind wish just below it, a condolence just below neutral."""
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)")
-_ASCRIBES_JOY = re.compile(
-    r"\s*You must (?:be|feel|have (?:been|felt)) (?:\w+ )?"
-    r"(?:glad|happy|relieved|pleased|proud|thrilled|excited|grateful)"
-)
 _UNTIDY = re.compile(r"^[a-z]|\w$|\bi\b|\b(?i:thats|whats|im|ive|cant|dont|didnt)\b")
 
 
@@ -60,12 +50,6 @@ def agreement(text: str, others: Sequence[str]) -> float:
     return fmean(scores or [0])
 
 
-def copied_share(text: str, sources: Sequence[str], length: int) -> float:
-    """Return the share of the text's n-grams of this length that also occur in the sources."""
-    source_ngrams = {ngram for source in sources for ngram in ngrams_of(source, length)}
-    return fmean([ngram in source_ngrams for ngram in ngrams_of(text, length)] or [0])
-
-
 def tone_mismatch(text: str, unpleasant: float, pleasant: float) -> float:
     """Return a penalty for cheer when the user probably feels bad, and for gloom when they probably feel good.
 
@@ -73,36 +57,6 @@ def tone_mismatch(text: str, unpleasant: float, pleasant: float) -> float:
     """
     scores = list(map(sentiment_score, _SENTENCE_END.split(text)))
     return unpleasant**2 * (max(scores) >= _CHEERFUL) + pleasant**2 * (min(scores) <= -NEUTRAL_BAND)
-
-
-def trimmed(text: str, draft: Draft, is_whole: bool = True) -> str:
-    """Drop sentences that nearly repeat the assistant's earlier ones, ask where none should, or presume joy.
-
-    Reranking cannot avoid repeats: once a sentence is in the dialogue, it appears in every candidate. A whole reply
-    is kept if nothing would be left. An unfinished one keeps its unfinished sentence, which may yet go.
-    """
-    earlier_replies = _recent(draft.dialogue, "assistant")
-    may_ask = draft.requested_levels.get("exploration") != "low"
-    message = draft.dialogue[-1]["content"][-_MAX_CHARACTERS:]
-    ends = [0, *sentence_ends(text), *[len(text)] * is_whole]
-    kept = "".join(
-        sentence
-        for sentence in (text[start:end] for start, end in pairwise(ends))
-        if copied_share(sentence, earlier_replies, 2) < _REPEATED_SHARE
-        and (may_ask or "?" not in sentence)
-        and not _presumes_joy(sentence, message)
-    )
-    return (kept.strip() or text) if is_whole else f"{kept}{text[ends[-1] :]}".lstrip()
-
-
-def _presumes_joy(sentence: str, message: str) -> bool:
-    """Return whether a sentence tells the user that they must be glad, when their message shows no sign of it."""
-    return bool(_ASCRIBES_JOY.match(sentence)) and "!" not in message and sentiment_score(message) < NEUTRAL_BAND
-
-
-def _recent(dialogue: Dialogue, *roles: str) -> list[str]:
-    messages = dialogue[-_RECENT_MESSAGES:]
-    return [message["content"][-_MAX_CHARACTERS:] for message in messages if message["role"] in roles]
 
 
 class Chooser:
@@ -141,9 +95,9 @@ class Chooser:
 
     def features(self, draft: Draft, texts: Sequence[str]) -> dict[str, Callable[[], ArrayLike]]:
         """Return a function for each feature that computes it for all texts, keyed by the name of its weight."""
-        recent_messages = _recent(draft.dialogue, "user", "assistant")
-        earlier_replies = _recent(draft.dialogue, "assistant")
-        neighbours = [reply[:_MAX_CHARACTERS] for reply in draft.neighbours]
+        recent_messages = recent_texts(draft.dialogue, "user", "assistant")
+        earlier_replies = recent_texts(draft.dialogue, "assistant")
+        neighbours = [reply[:MAX_CHARACTERS] for reply in draft.neighbours]
         user_polarity = (0, 0) if draft.requested & {"sentiment", "valence"} else draft.user_polarity
         features: dict[str, Callable[[], ArrayLike]] = {
             "order": lambda: -np.log1p(range(len(texts))),

@@ -20,12 +20,13 @@ from reg.generation.writers.llm import LlmWriter
 from reg.generation.writers.local import LocalWriter
 from reg.reply.canned import answer_canned
 from reg.reply.checking import check_reply, whole_sentences
-from reg.reply.choosing import Chooser, trimmed
+from reg.reply.choosing import Chooser
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
 from reg.reply.harm import ReplyCheck, SentenceGate
 from reg.reply.quoting import before_quotes, only_listens, quoted
 from reg.reply.screening import answer_crisis
+from reg.reply.trimming import trimmed
 from reg.reply.turn import Output, ReplyRequest, Turn, before_stop
 from reg.retrieval.encoder import Encoder
 from reg.retrieval.index import Finder, Index

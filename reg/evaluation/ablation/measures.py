@@ -17,8 +17,8 @@ from reg.corpus.pairs import Pair
 from reg.evaluation.answers import Answers, losses, perplexity
 from reg.evaluation.generate import reply_json_line
 from reg.generation.tasks import SamplingParams
+from reg.generation.words import copied_share
 from reg.metrics import text
-from reg.reply.choosing import copied_share
 from reg.reply.pipeline import BATCH, ReplyPipeline
 from reg.retrieval.encoder import Encoder
 from reg.runtime.progress import in_slices
