@@ -107,10 +107,8 @@ def main() -> None:
     args = parser.parse_args()
     count, cores = args.steps * BATCH, cpu_count()
     sizes = [f"g1.batch_size={BATCH}", f"g1.max_examples={count}", f"data.max_pairs={count}", "data.valid_pairs=32"]
-    config, rates = (
-        load_config("quick", [f"data.train={args.corpus}", "device=cpu", "data.min_empathy=null", *sizes]),
-        {},
-    )
+    config = load_config("quick", [f"data.train={args.corpus}", "device=cpu", "data.min_empathy=null", *sizes])
+    rates = {}
     os.environ.update(WORKER_ENVIRONMENT)
 
     with tempfile.TemporaryDirectory() as scratch, (workspace := Workspace(f"{scratch}/run")).locked() as lease:

@@ -26,7 +26,8 @@ _WITHOUT_NAMES = [
     (re.compile(_NAME), "them"),
 ]
 _MAY_PRECEDE_NAME = re.compile(
-    r"(?:\b(?:[Tt]his(?: is)?|[Mm]y(?: name(?: is)?)?|I(?: am)?|[Aa]n?)|,| [-\u2013\u2014])? ?(?:\b(?:Mrs?|Ms|Miss|Dr)\.?)?$"
+    r"(?:\b(?:[Tt]his(?: is)?|[Mm]y(?: name(?: is)?)?|I(?: am)?|[Aa]n?)|,| [-\u2013\u2014])?"
+    r" ?(?:\b(?:Mrs?|Ms|Miss|Dr)\.?)?$"
 )
 
 
