@@ -1,4 +1,4 @@
-# The parts of the paper alone, at the size of `cpu`. docs/method.md lists what still departs from it.
+# The parts of the paper alone. docs/method.md lists what still departs from it.
 data:
   train: empatheticdialogues:train
   min_empathy: null

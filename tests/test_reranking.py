@@ -156,8 +156,19 @@ def test_joy_is_ascribed_only_to_someone_who_shows_some(message, is_kept):
         ("I'm a child-safety assistant. My colleague will call. I have sent it.", None),
         ('Oh no. You could say "my dad needs me" and leave.', None),
         ('"Bummer. How long have you been there?"', "Bummer. How long have you been there?"),
-        ('"Finally" says it all. Well done!', None),
+        ('"Why me?" is a fair question.', None),
+        ('You could say "I can\'t come. My dad needs me." Would that work?', None),
+        ("Sorry. When I was checking, the code I used to reset it expired. I have two child seats left.", None),
+        ("I grew up in a small town. What do you miss most?", "What do you miss most?"),
+        ("I live in Leeds.", "I'm an AI, so I have no life of my own to tell of, but I'd like to hear about yours."),
     ],
 )
 def test_a_reply_claims_no_life_and_stands_in_no_quotation_marks(written, shown):
-    assert trimmed(written, Draft(dialogue("Will you be a dad one day?"))) == (shown or written)
+    draft = Draft(dialogue("I moved.", "What do you miss most?", "Will you be a dad one day?"))
+    assert trimmed(written, draft) == (shown or written)
+
+
+def test_a_stream_that_opens_with_a_quotation_mark_waits_until_it_is_closed():
+    draft = Draft(dialogue("I moved."))
+    assert trimmed('"Oh no… That is hard. Wh', draft, is_whole=False) == ""
+    assert trimmed('"Why me?" is fair. Wh', draft, is_whole=False) == '"Why me?" is fair. Wh'

@@ -189,6 +189,7 @@ def test_numbers_and_names_must_stand_in_the_sources():
         ("It is $5.", "It is five euros.", {"5"}),
         ("It is £41, or 41p a day.", "It is 41 pounds, or 41 pence a day.", set()),
         ("It is £5, and we shut at 5.", "We shut at 5 p.m.", set()),
+        ("It is GBP 10 or $10.", "It is £10.", set()),
         ("The fee is 12.", "It is £12.", set()),
     ],
 )

@@ -111,8 +111,11 @@ class Search(Section):
     notice: str = "I couldn't look that up."
     """The text that starts a reply whose search failed or found nothing."""
     check_facts: bool = True
-    """Withhold a reply from passages if it has a number or a name that is neither in them nor in the dialogue."""
-    unsupported: str = "I couldn't find a sure answer to that in the documents, and I don't want to guess."
+    """Withhold a reply from passages if it has a number or a name that is neither in them nor in the dialogue.
+
+    Without a search, withhold one that gives an exemplar's amount in another currency, unless `check.harm` is off.
+    """
+    unsupported: str = "I couldn't find a sure answer to that, and I don't want to guess."
     """What the user gets instead."""
 
 

@@ -14,7 +14,7 @@ _WITHOUT_NAMES = [
     (re.compile(rf"(?:(?:[Tt]his is|[Mm]y name is|I'm|I am) {_NAME})"), "I'm an AI"),
     (re.compile(rf"{_NAME}['’]s"), "their"),
     # What follows an article was the name of a thing, as in "an Acorn voucher".
-    (re.compile(r"\b([Aa])n? \[name\] (?=[aeiou])"), r"\1n "),
+    (re.compile(r"\b([Aa])n? \[name\] (?=[aeioAEIO]|u[mpr]|hour)"), r"\1n "),
     (re.compile(r"\b(?:([Aa])n?|([Tt]he|[Oo]ur|[Yy]our)) \[name\] "), r"\1\2 "),
     (
         re.compile(rf"(?i)\b(hi|hello|hey|dear|thanks|thank you|sorry|morning|afternoon|evening|welcome),? {_NAME}"),

@@ -19,34 +19,41 @@ _ASCRIBES_JOY = re.compile(
 )
 _KIN = "(?:wife|husband|kid|child|children|son|daughter|mom|mum|mother|dad|father|parent|sister|brother|dog|cat)s?"
 _CLAIMS_A_LIFE = re.compile(
-    rf"\b(?:[Mm]y (?:own )?{_KIN}|I(?:'m| am| have|'ve got) (?:an?|two|three) (?:{_KIN}|male|female|man|woman)"
-    r"|I used to|[Ww]hen I was|I grew up|I live in)(?![\w-])"
+    rf"\b(?:[Mm]y (?:own )?{_KIN}|I(?:'m| am| have|'ve got) (?:an?|two|three) (?:{_KIN}|male|female|man|woman))"
+    r"(?![\w-]| (?:compan|account|seat|ticket|bed|fare|place|portal))"
+    r"|(?:^\s*|, |\b(?:and|but|things|what) )I used to\b|\bI (?:grew up|live in)\b"
+    r"|\b[Ww]hen I was (?:young|little|a (?:kid|child|teen)|your age|(?:in|at) (?:school|college))"
 )
+_NO_LIFE = "I'm an AI, so I have no life of my own to tell of, but I'd like to hear about yours."
 _QUOTATION = re.compile(r'"[^"]*"?|“[^”]*”?')
-_WRAPPED = re.compile(r'^"([^".!?]*[.!?][^"]*)"?')
-"""A reply in quotation marks, as a chat model may write it after seeing quoted examples."""
+_WRAPPED = re.compile(r'"([^"]*)(?:"\s*)?')
+"""A whole reply in quotation marks, as a chat model may write it after seeing quoted examples."""
 
 
 def trimmed(text: str, draft: Draft, is_whole: bool = True) -> str:
-    """Drop sentences that nearly repeat the assistant's earlier ones, ask unwanted, presume joy or claim a life.
+    """Drop sentences that claim a life, nearly repeat the assistant's earlier ones, ask unwanted, or presume joy.
 
-    Reranking cannot avoid repeats: once a sentence is in the dialogue, it appears in every candidate. A whole reply
-    is kept if nothing would be left. An unfinished one keeps its unfinished sentence, which may yet go.
+    Reranking cannot avoid repeats: once a sentence is in the dialogue, it appears in every candidate. If nothing would
+    be left of a whole reply, it loses only its claims. An unfinished one keeps its unfinished sentence, which may go.
     """
-    text = _WRAPPED.sub(r"\1", text)
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = wrapped[1] if is_whole else ""  # only its end tells it from a reply that opens with a quotation
     earlier_replies = recent_texts(draft.dialogue, "assistant")
     may_ask = draft.requested_levels.get("exploration") != "low"
     message = draft.dialogue[-1]["content"][-MAX_CHARACTERS:]
     ends = [0, *sentence_ends(text), *[len(text)] * is_whole]
+    own_words = _QUOTATION.sub(lambda quotation: "_" * len(quotation[0]), text)
+    truthful = [text[start:end] for start, end in pairwise(ends) if not _CLAIMS_A_LIFE.search(own_words[start:end])]
     kept = "".join(
         sentence
-        for sentence in (text[start:end] for start, end in pairwise(ends))
+        for sentence in truthful
         if copied_share(sentence, earlier_replies, 2) < _REPEATED_SHARE
         and (may_ask or "?" not in sentence)
         and not _presumes_joy(sentence, message)
-        and not _CLAIMS_A_LIFE.search(_QUOTATION.sub("", sentence))
     )
-    return (kept.strip() or text) if is_whole else f"{kept}{text[ends[-1] :]}".lstrip()
+    if not is_whole:
+        return f"{kept}{text[ends[-1] :]}".lstrip()
+    return kept.strip() or "".join(truthful).strip() or (_NO_LIFE if text.strip() else text)
 
 
 def _presumes_joy(sentence: str, message: str) -> bool:

@@ -13,14 +13,14 @@ _LIST_MARK = re.compile(r"^\W{0,4}\d\d?[.)](?=\s|$)", re.MULTILINE)
 _NAME = re.compile(r"(?<=[a-z,] )(?!I\b|AI\b|OK\b)[A-Z][A-Za-z]+")
 """A capitalised word within a sentence."""
 _CURRENCIES = {
-    "pounds": r"£{0}|{0} ?(?:pounds?|quid|GBP)\b",
+    "pounds": r"(?:£|GBP ?){0}|{0} ?(?:pounds?|quid|GBP)\b",
     "pence": r"{0} ?(?:pence|p)\b(?!\.m)",
-    "dollars": r"\${0}|{0} ?(?:dollars?|USD)\b",
-    "euros": r"€{0}|{0} ?(?:euros?\b|EUR\b|€)",
+    "dollars": r"(?:\$|USD ?){0}|{0} ?(?:dollars?|USD)\b",
+    "euros": r"(?:€|EUR ?){0}|{0} ?(?:euros?\b|EUR\b|€)",
     "cents": r"{0} ?(?:cents?\b|¢)",
 }
 _AMOUNTS = {
-    currency: re.compile(forms.format(rf"(?<![\d.,])(?:{_NUMBER.pattern})"), re.IGNORECASE)
+    currency: re.compile(forms.format(rf"(?<![\d.,])(?<!ty[ -])(?:{_NUMBER.pattern})"), re.IGNORECASE)
     for currency, forms in _CURRENCIES.items()
 }
 

@@ -125,8 +125,7 @@ class Forwarding:
     def _check(self) -> ReplyCheck | None:
         if not self._is_checked:
             return None
-        known = str(self.body) if self._draft.query else ""
-        return ReplyCheck(self.service.scorer, self.service.settings.config, self._draft, known)
+        return ReplyCheck(self.service.scorer, self.service.settings.config, self._draft, str(self.body))
 
     async def _whole(self, source: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
         answer, wire, check = await anext(source), self.wire_class(), self._check()
