@@ -84,6 +84,14 @@ def test_the_commands_need_no_run(ready, tmp_path, monkeypatch, capsys):
     assert str(ready.folder) in capsys.readouterr().err
 
 
+def test_a_copy_that_is_given_exemplars_retrieves_by_topic(ready, tiny, tmp_path):
+    copy = shutil.copytree(ready.folder.path, tmp_path / "run")
+    for _ in range(2):
+        assert main(["index", "add", str(copy), f"{tiny}/chats.jsonl", "--all"]) == 0
+        weights = open_run(copy).config.retriever
+        assert (weights.level_weight, weights.feeling_weight, weights.clash_weight) == (0.0075, 0.03, 0.03)
+
+
 def test_training_can_start_from_it(ready, tiny, tmp_path):
     words = [f"data.train={tiny}/chats.jsonl", "g1.max_examples=8", "joint.max_examples=8", "data.valid_pairs=2"]
     assert (

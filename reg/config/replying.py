@@ -86,7 +86,7 @@ class Rerank(Section):
 
 
 class Search(Section):
-    """How replies are grounded in a search. These settings apply only when `--search` names a source."""
+    """How replies are grounded in a search. But for `check_facts`, these apply only with `--search`."""
 
     query: Literal["written", "question", "message"] = "written"
     """What is searched for.

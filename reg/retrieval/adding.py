@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
+from reg.config.training import Retriever
 from reg.run.run import Run
 from reg.runtime.progress import in_slices, say
 
@@ -22,6 +23,17 @@ def worth_adding(pairs: pa.Table, min_empathy: float | None) -> np.ndarray:
     if poor := int((~is_good).sum()):
         say(f"Leaving out {poor:,} of {len(pairs):,} pairs, which the scorer rates poorly; --all keeps them")
     return is_good
+
+
+def by_topic() -> dict[str, float]:
+    """Return the plan's weights for a copy of the ready-made run that has been given exemplars.
+
+    Its own are small talk, chosen by feeling. By the same weights, they would bury one that holds the answer.
+    """
+    from reg.retrieval.calibration import SCALES
+
+    weights = Retriever().model_dump(include={"level_weight", "feeling_weight", "clash_weight"})
+    return {name: weight * min(SCALES) for name, weight in weights.items()}
 
 
 def prepare_exemplars(run: Run, pairs: pa.Table, kept: list[str]) -> tuple[pa.Table, np.ndarray, list[str]]:

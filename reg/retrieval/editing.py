@@ -13,13 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from reg.config.reading import Options, folded, names_in
+from reg.config.training import READY
 from reg.corpus.kept import each_value
 from reg.corpus.outline import RESERVED_COLUMNS
 from reg.corpus.pairs import PAIR
 from reg.corpus.reader import Inputs, open_corpus
 from reg.errors import InputError
 from reg.retrieval import vectors
-from reg.retrieval.adding import BATCH_SIZE, prepare_exemplars, worth_adding
+from reg.retrieval.adding import BATCH_SIZE, by_topic, prepare_exemplars, worth_adding
 from reg.retrieval.filters import Where, check_columns, matching_rows
 from reg.retrieval.index import Shard, kept_among, kept_columns, shard_of
 from reg.retrieval.removed import (
@@ -91,6 +92,8 @@ def add(
         if rows:
             edit.manifest.terms |= corpus.terms
             edit.manifest.taggers = sorted({*edit.manifest.taggers, *taggers})
+            if run.manifest.data_fingerprint == READY:
+                edit.set_retriever(**by_topic())
     count = len({given_ids[row] for row in rows})
     return {
         "added": max(count - replaced, 0),
@@ -250,11 +253,15 @@ class _IndexEdit:
 
     def set_shard_count(self, count: int) -> None:
         """Forget the old shards. Each of the new ones must then be written."""
-        manifest, config = self.manifest, self.manifest.config
+        manifest = self.manifest
         old_prefixes = tuple(f"{name}/" for name in manifest.shards)
         manifest.files = {name: size for name, size in manifest.files.items() if not name.startswith(old_prefixes)}
         manifest.shards = [""] * count
-        manifest.config = config.model_copy(update={"retriever": config.retriever.model_copy(update={"shards": count})})
+        self.set_retriever(shards=count)
+
+    def set_retriever(self, **settings: float) -> None:
+        config = self.manifest.config
+        self.manifest.config = config.model_copy(update={"retriever": config.retriever.model_copy(update=settings)})
 
     def write(self, number: int, shard: Shard) -> None:
         shard.save(folder := shard_folder(self._folder, number))
