@@ -66,8 +66,7 @@ def unmarked(line: str) -> tuple[str, list[Span]]:
     text, spans, position = "", [], 0
     for mark in MARK.finditer(line):
         text += line[position : mark.start()]
-        if mark[1] != "term":  # a company's name for a thing, which is varied like a detail but is not personal
-            spans.append(Span(len(text), len(text) + len(mark[2]), mark[1]))
+        spans.append(Span(len(text), len(text) + len(mark[2]), mark[1]))
         text, position = text + mark[2], mark.end()
     return text + line[position:], spans
 
@@ -78,8 +77,6 @@ def invented(kind: str, old: str, fake: Faker, draw: random.Random) -> str:
         case "name":
             new = f"{fake.first_name()} {fake.last_name()}" if " " in old else fake.first_name()
             new = fake.last_name() if draw.random() < 0.15 else new
-        case "term":
-            new = " ".join(draw.choice([word, fake.word().title()]) for word in old.split())
         case "address" if len(old.split()) > 2:
             new = fake.address().replace("\n", draw.choice([", ", " "])) if len(old) > 25 else fake.street_address()
         case "secret" if not (old.isdigit() or " " in old):
@@ -95,8 +92,7 @@ def epoch(
     lines: list[str], comments: list[str], plain: list[str], fakes: list[Faker], draw: random.Random
 ) -> list[str]:
     def refilled(mark: re.Match[str]) -> str:
-        fake = fakes[0] if mark[1] == "term" else draw.choice(fakes)
-        return f"⟦{mark[1]}:{invented(mark[1], mark[2], fake, draw)}⟧" if draw.random() < 0.7 else mark[0]
+        return f"⟦{mark[1]}:{invented(mark[1], mark[2], draw.choice(fakes), draw)}⟧" if draw.random() < 0.7 else mark[0]
 
     named = [text.replace("[NAME]", draw.choice(["⟦name:Jo⟧", "⟦name:Jo⟧", "⟦name:Jo Li⟧"])) for text in comments]
     named = [

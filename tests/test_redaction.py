@@ -157,13 +157,17 @@ def test_an_older_runs_exemplars_are_redacted_and_its_files_stay(tmp_path, relea
         ("Hi [name], I'm so sorry.", "Hi, I'm so sorry."),
         ("That is hard, Mrs. [name]. What happened?", "That is hard. What happened?"),
         ("[name], how is [name]'s dog? Did you tell [name]?", "how is their dog? Did you tell them?"),
-        ("Use an [name] voucher, a [name] order or our [name] form.", "Use a voucher, an order or our form."),
         ("Hello Maria Lopez, I'm so sorry.", "Hello, I'm so sorry."),
         ("I hope that Priya feels better.", "I hope that Priya feels better."),
     ],
 )
 def test_a_reply_has_no_name_but_the_users_own(written, shown):
     assert check_reply(written, Draft(dialogue("My sister Priya is ill.")), may_leak=True) == shown
+
+
+def test_a_thing_that_was_taken_for_a_person_loses_only_its_name():
+    written = "Use an [name] voucher, a [name] order or our [name] form."
+    assert check_reply(written, Draft(dialogue("Hi")), may_leak=False) == "Use a voucher, an order or our form."
 
 
 PHRASES = [
