@@ -1,4 +1,4 @@
-# The reference run: the good pairs of EmpatheticDialogues in the index, and a larger generator. It takes hours on two cores.
+# The reference run: the good pairs of EmpatheticDialogues in the index, and a larger generator.
 data:
   train: empatheticdialogues:train
   valid_pairs: 192
