@@ -10,13 +10,12 @@ from aiohttp import web
 
 from reg.ready.cache import open_run
 from reg.reply.pipeline import ReplyPipeline
-from reg.runtime.hub import READY_BASE
 
 GATHER_SECONDS = 1
 
 
 async def serve(port: int, temperature: float) -> None:
-    writer = ReplyPipeline(run := open_run(None, READY_BASE.name)).generator
+    writer = ReplyPipeline(run := open_run(None, "HuggingFaceTB/SmolLM2-1.7B-Instruct")).generator
     decoding = run.reply_config({"decoding.max_tokens": 160, "decoding.temperature": temperature}).decoding
     waiting = asyncio.Queue()
 

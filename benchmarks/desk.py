@@ -93,7 +93,9 @@ def later(args: argparse.Namespace) -> None:
         for row, answer in zip(asked, answers, strict=True):
             stated.append(row["fact"].lower() in answer.texts[0].lower())
             found.append(any(fact_of.get(one["conversation_id"]) == row["fact"] for one in answer.draft.exemplars[:1]))
-        print(f"{run.name}: {fmean(stated):.0%} of the replies have the new fact, and {fmean(found):.0%} its exemplar")
+        read = fmean(is_found and answer.draft.exemplars_read for is_found, answer in zip(found, answers, strict=True))
+        print(f"{run.name}: its exemplar is found for {fmean(found):.0%} and read for {read:.0%}")
+        print(f"{fmean(stated):.0%} of the replies have the new fact")
 
 
 def main() -> None:

@@ -17,11 +17,11 @@ import reg
 from reg.cli.main import main as run_command
 from reg.config.loading import parse_overrides
 from reg.config.training import Prompt
-from reg.generation.chat_prompt import ChatPrompts
+from reg.generation.engines.llama_engine import LlamaEngine
+from reg.generation.generator import load_prompts
 from reg.ready.cache import open_run
 from reg.reply.pipeline import ReplyPipeline
 from reg.reply.turn import ReplyRequest
-from reg.runtime.hub import READY_BASE
 
 PLAIN_INSTRUCTION = "Be empathetic. Reply briefly."
 PUBLISHED = "baseline1_vanilla_Qwen3-4B"
@@ -74,20 +74,21 @@ def by_reg(turns: list[dict], overrides: list[str], model: str | None = None) ->
 
 
 def by_other_model(turns: list[dict], model: str) -> list[str | None]:
-    """Every second turn alone, since a better model is slower."""
+    """Every second turn alone, since another model is slower."""
     replies = iter(by_reg(turns[::2], [], model))
     return [None if number % 2 else next(replies) for number in range(len(turns))]
 
 
 def by_plain_model(turns: list[dict]) -> list[str]:
-    """The same chat model and engine, with no adapter, exemplar, screen or check."""
-    writer = ReplyPipeline(run := open_run(None, READY_BASE.name), in_bulk=True).generator
-    prompts = ChatPrompts(
-        writer.prompts.tokenizer, Prompt(instruction=PLAIN_INSTRUCTION, levels=False, context_tokens=512)
+    """The same chat model, weights and engine, with no exemplar, screen or check."""
+    run = open_run(None)
+    prompts = load_prompts(
+        run.layout.generator, Prompt(instruction=PLAIN_INSTRUCTION, levels=False, context_tokens=768)
     )
+    engine = LlamaEngine(run.layout.gguf, prompts)
     decoding = run.reply_config({"decoding.max_tokens": 160, "decoding.no_repeat_tokens": 0}).decoding
     sources = [prompts.source(turn["context"], [], []) for turn in turns]
-    return list(map(prompts.text, writer.engine.generate(sources, decoding)))
+    return list(map(prompts.text, engine.generate(sources, decoding)))
 
 
 def write(file: Path, turns: list[dict], replies: list[str | None]) -> None:
@@ -119,7 +120,7 @@ def main() -> None:
     parser.add_argument(
         "--variant", action="append", default=[], metavar="KEY=VALUE,…", help="also with these settings"
     )
-    parser.add_argument("--draw", type=int, default=1, help="the test's draw 0 has shaped the adapter's training data")
+    parser.add_argument("--draw", type=int, default=2, help="the test's earlier draws have shaped the ready-made run")
     parser.add_argument("--model", action="append", default=[], help="also with this chat model, untuned")
     args, rating_options = parser.parse_known_args()
     turns = turns_of(args.data, args.split, args.turns, args.draw)

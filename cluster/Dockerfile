@@ -2,8 +2,8 @@
 #   docker build -f cluster/Dockerfile --target cpu -t reg:cpu .
 #   docker build -f cluster/Dockerfile --target gpu -t reg:gpu .
 FROM python:3.11-slim AS base
-# KubeRay's own probes call wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's own probes call wget, and llama.cpp links to OpenMP.
+RUN apt-get update && apt-get install -y --no-install-recommends wget libgomp1 && rm -rf /var/lib/apt/lists/*
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/opt/reg/constraints.txt RAY_USAGE_STATS_ENABLED=0
 COPY pyproject.toml constraints.txt README.md /opt/reg/
 COPY configs /opt/reg/configs

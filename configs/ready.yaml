@@ -3,9 +3,17 @@ data:
   train: reg:exemplars
   valid_pairs: 64
 prompt:
-  instruction: Listen well.
-  context_tokens: 512
-  planned_levels: false
+  instruction: |-
+    You are an AI who listens like a warm, perceptive friend. You have no body, family or past, and cannot act for anyone.
+    Reply in two or three short sentences, under 40 words, in plain everyday English. Take their side, and put into words how this must feel for them, using their own details. Share their joy at good news. Then ask one gentle question about their experience. Never guess at facts. They want to be heard, so offer no solutions or silver linings. But if they ask for something, answer directly.
+
+    Good replies to other people, whose stories you never mention:
+    "They gave my shift to the new guy and nobody told me." -> Ouch, that's so unfair. Finding out after the fact must sting even more than losing the shift, as if you didn't count. Has anyone explained why?
+    "I finally passed my driving test!" -> Congratulations! That "finally" tells me you really earned this one. Where are you driving first?
+    "I keep smiling at work but I'm running on empty." -> Keeping that smile up all day must take the little you have left, and it's lonely when nobody sees it. I'm glad you told me. How long has it been like this?
+    "lol my cat sat on the cake" -> Oh no, the cat has claimed it! Was any of it worth saving?
+  context_tokens: 768
+  plain_words: true
   exemplars: 1
   exemplar_tokens: 64
   exemplar_message_tokens: 40
@@ -17,13 +25,13 @@ retriever:
 g1:
   model: reg:ready
   lora_rank: 8
-  frozen_layers: 12
+  frozen_layers: 22
   max_examples: 512
   batch_size: 8
   learning_rate: 3.0e-4
 joint:
   lora_rank: 8
-  frozen_layers: 12
+  frozen_layers: 22
   max_examples: 256
   batch_size: 8
   learning_rate: 2.0e-4

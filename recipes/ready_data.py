@@ -17,9 +17,7 @@ class Conversation:
     subject: str
     """The name of its file."""
     pairs: list[Pair] = field(default_factory=list)
-    """The replies to learn from, each with its context and levels."""
-    passages: list[str] = field(default_factory=list)
-    exemplars: list[Pair] = field(default_factory=list)
+    """The replies, each with its context and levels."""
 
 
 def read_conversations(folder: str) -> list[Conversation]:
@@ -39,17 +37,12 @@ def _conversation(subject: str, number: int, block: str) -> Conversation:
         if not (match := _LINE.fullmatch(line)):
             raise ValueError(f"{subject}, conversation {number}: cannot read {line!r}")
         kind, text = match.groups()
-        if kind == "S":
-            conversation.passages.append(text.replace(" | ", ": ", 1))
-        elif kind == "X":
-            message, reply = text.split(" => ")
-            conversation.exemplars.append({"context": [{"role": "user", "content": message}], "reply": reply})
-        else:
-            if kind.startswith("A"):
-                levels = {name: LEVELS[int(digit)] for name, digit in zip(EMPATHY, kind[2:], strict=True)}
-                identity = {"conversation_id": f"{subject}-{number}", "turn": len(messages) + 1}
-                levels["sentiment"] = sentiment_level(sentiment_score(text))
-                texts = {"context": list(messages), "reply": text, "emotion": emotion}
-                conversation.pairs.append(identity | texts | levels)
+        if kind.startswith("A"):
+            levels = {name: LEVELS[int(digit)] for name, digit in zip(EMPATHY, kind[2:], strict=True)}
+            identity = {"conversation_id": f"{subject}-{number}", "turn": len(messages) + 1}
+            levels["sentiment"] = sentiment_level(sentiment_score(text))
+            texts = {"context": list(messages), "reply": text, "emotion": emotion}
+            conversation.pairs.append(identity | texts | levels)
+        if kind not in ("S", "X"):
             messages.append({"role": "user" if kind == "U" else "assistant", "content": text})
     return conversation

@@ -107,7 +107,8 @@ def tiny(tmp_path_factory):
     tokenizer.bos_token, tokenizer.pad_token, tokenizer.chat_template = "<|turn|>", None, CHAT_TEMPLATE
     tokenizer.save_pretrained(folder / "llama")
     scales = {"embedding_multiplier": 12, "logits_scaling": 8, "attention_multiplier": 0.1, "residual_multiplier": 0.2}
-    granite = GraniteConfig(vocab_size=405, eos_token_id=1, initializer_range=0.5, **shape, **scales)
+    wide = shape | {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}  # for llama.cpp's blocks
+    granite = GraniteConfig(vocab_size=405, eos_token_id=1, initializer_range=0.2, **wide, **scales)
     GraniteForCausalLM(granite).save_pretrained(folder / "granite")
     tokenizer.save_pretrained(folder / "granite")
     tokens = {"vocab_size": 405, "bos_token_id": 403, "eos_token_id": 1, "pad_token_id": 0}

@@ -26,10 +26,11 @@ def test_each_fault_is_named_with_its_mend_and_the_rest_is_still_checked(tmp_pat
     (tmp_path / "kept").touch()
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**9))
     monkeypatch.setattr(devices.TorchEngine, "score", lambda *arguments: [0, 0])
+    monkeypatch.setattr(checks.torch.cpu, "get_capabilities", lambda: {"avx2": False})
     assert main(["doctor", "--out", str(tmp_path)]) == 1
-    mends = ["set TMPDIR", "set HF_HOME", "CTranslate2 and torch disagree", "HF_ENDPOINT", "HF_ENDPOINT"]
+    mends = ["set TMPDIR", "set HF_HOME", "AVX2", "CTranslate2 and torch disagree", "HF_ENDPOINT", "HF_ENDPOINT"]
     found = failures(capsys)
-    assert [mend in line for mend, line in zip(mends, found, strict=True)] == [True] * 5, found
+    assert [mend in line for mend, line in zip(mends, found, strict=True)] == [True] * 6, found
     assert [file.name for file in tmp_path.iterdir()] == ["kept"]
     assert main(["doctor", "--out", str(tmp_path / "kept")]) == 1
     assert (any("--out" in line for line in failures(capsys)), (tmp_path / "kept").exists()) == (True, True)

@@ -16,6 +16,7 @@ from reg.generation.engines.devices import working_device
 from reg.generation.engines.smoothing import smooth
 from reg.generation.engines.torch_engine import TorchEngine
 from reg.generation.generator import Generator, load_prompts
+from reg.generation.orders import USE_SOURCES
 from reg.generation.tasks import Completion, SamplingParams
 from reg.reply.turn import Output
 from reg.runtime.storage import Location
@@ -64,6 +65,21 @@ def test_a_chat_prompt_is_in_the_models_own_template(prompts, monkeypatch):
     steering = "Required: mid exploration.\nLikely: high sentiment, low emotional presence, low interpretation."
     assert asked == [{"role": "system", "content": f"{steering}\nExample: so sorry"}, *dialogue("my day")]
     assert spelled(prompts, source).endswith("my day </s> <|turn|> <unk>")
+
+
+@chat_model
+def test_in_plain_words_a_request_follows_the_last_message_and_no_guess_is_shown(prompts, monkeypatch):
+    asked, render = [], prompts.tokenizer.apply_chat_template
+    monkeypatch.setattr(prompts.tokenizer, "apply_chat_template", lambda m, **o: render(asked.extend(m) or m, **o))
+    monkeypatch.setattr(prompts, "limits", Prompt(instruction="Listen.", plain_words=True))
+    prompts.source(dialogue("my day"), [2, 0, 0, 0], [False, False, False, True])
+    prompts.source(dialogue("my day"), [2, 0, 0, 0], [False] * 4, passages=["so good"])
+    assert [message["content"] for message in asked] == [
+        "Listen.",
+        "my day\n\n(Above all, in this reply:\n- exploration=low: ask no question)",
+        f"Listen.\n{USE_SOURCES}\nso good",
+        "my day",
+    ]
 
 
 @chat_model

@@ -1,8 +1,10 @@
-"""The ready-made run, with a tiny chat model and adapter in the place of the real ones."""
+"""The ready-made run, with a tiny chat model in the place of the real one."""
 
 import io
 import json
 import shutil
+from dataclasses import replace
+from itertools import pairwise
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,65 +14,95 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import reg
 from reg import samples
+from reg.attributes.levels import ATTRIBUTES
 from reg.cli.main import main
 from reg.config import loading
 from reg.generation import generator
+from reg.generation.draft import Draft
 from reg.generation.engines.ctranslate2_engine import of_like_length
 from reg.generation.generator import Generator
 from reg.generation.tasks import Completion
 from reg.ready.cache import open_run
 from reg.reply.checking import whole_sentences
-from reg.runtime.hub import READY_BASE, HubModel
+from reg.reply.pipeline import ReplyPipeline
+from reg.reply.turn import ReplyRequest
+from reg.runtime.hub import HubModel
 
 pytestmark = pytest.mark.xdist_group("ready")
 
 JOB = dialogue("I lost my job.")
+LOW = dict.fromkeys(ATTRIBUTES, "low")
 UNCHECKED = {"check": {"harm": None}}
 
 
 @pytest.fixture(scope="module")
 def ready(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ready")
-    adapted = Generator.pretrained("g1.model", str(tiny / "llama"), 0)
-    adapted.add_adapters(2, first_layer=1)
-    for name, weights in adapted.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(weights)
-    adapted.model.save_pretrained(folder / "adapter")
     pq.write_table(pq.read_table(samples.EXEMPLARS).take(list(range(0, 2000, 40))), folder / "exemplars.parquet")
     presets = shutil.copytree(loading._PRESETS, folder / "configs")
     text = (presets / "ready.yaml").read_text().replace("retriever:\n", f"retriever:\n  model: {tiny}/encoder\n")
     (presets / "ready.yaml").write_text(text.replace("max_tokens: 96", "max_tokens: 12"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "_PRESETS", presets)
-        patch.setattr(generator, "READY_BASE", HubModel(str(tiny / "llama")))
-        patch.setattr(samples, "ADAPTER", folder / "adapter")
+        patch.setattr(generator, "READY_BASE", HubModel(str(tiny / "granite")))
         patch.setattr(samples, "EXEMPLARS", folder / "exemplars.parquet")
         yield open_run(None)
 
 
-def test_what_is_bundled_fits_together():
-    exemplars = pq.read_table(samples.EXEMPLARS)
-    config = json.loads((samples.ADAPTER / "adapter_config.json").read_text())
-    assert (len(exemplars) > 3000, config["base_model_name_or_path"]) == (True, READY_BASE.name)
-
-
-def test_it_is_built_once_and_replies_with_its_adapter(ready, tiny, capsys):
+def test_it_is_built_once_and_replies(ready, capsys):
     reply = reg.load(decoding={"engine": "torch"}, **UNCHECKED).reply(JOB)
     assert "Making" not in capsys.readouterr().err
     assert (len(reply.exemplars), len(reply.attributes)) == (1, 4)
     assert ready.manifest.terms.keys() >= {"exemplars", "tagger", "screen"}
-    plain = open_run(None, str(tiny / "llama"))
-    weights = [Generator.load(run.layout.generator).model.model.layers for run in (ready, plain)]
-    is_changed = [not torch.equal(a.mlp.up_proj.weight, b.mlp.up_proj.weight) for a, b in zip(*weights, strict=True)]
-    assert (is_changed, bool(reg.load(model=str(tiny / "llama"), **UNCHECKED).reply(JOB).text)) == ([False, True], True)
 
 
-def test_prompts_of_unequal_length_share_a_batch_and_get_their_own_replies(ready):
+def test_a_copy_of_format_6_keeps_its_adapter(ready, tiny, tmp_path):
+    plain = open_run(None, str(tiny / "granite"))
+    copy = shutil.copytree(plain.folder.path, tmp_path / "run")
+    adapted = Generator.pretrained("g1.model", str(tiny / "granite"), 0)
+    adapted.add_adapters(2, first_layer=1)
+    for name, weights in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(weights)
+    adapted.model.save_pretrained(copy / "generator")
+    layers = [Generator.load(run.layout.generator).model.model.layers for run in (open_run(copy), plain)]
+    is_changed = [not torch.equal(a.mlp.up_proj.weight, b.mlp.up_proj.weight) for a, b in zip(*layers, strict=True)]
+    assert is_changed == [False, True]
+
+
+def test_prompts_of_unequal_length_share_a_batch_and_get_their_own_replies(ready, tiny):
     assert of_like_length([58, 10, 200, 30, 31, 32, 33], slack=24) == [[1, 3, 4, 5, 6], [0], [2]]
-    bot = reg.load(**UNCHECKED)
+    bot = reg.load(model=str(tiny / "granite"), **UNCHECKED)
     dialogues = [dialogue("I lost my job. " + "so " * n) for n in (0, 3, 9, 60)]
     assert [reply.text for reply in bot.replies(dialogues)] == [bot.reply(one).text for one in dialogues]
+
+
+def test_an_exemplar_is_read_only_if_it_is_close(ready, tmp_path):
+    copy = shutil.copytree(ready.folder.path, tmp_path / "run")
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["config"]["prompt"]["min_similarity"] = 0.999
+    manifest["config"]["retriever"] |= {"level_weight": 0, "feeling_weight": 0, "clash_weight": 0}
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    pipeline = ReplyPipeline(open_run(copy))
+    indexed = pq.read_table(samples.EXEMPLARS)["context"][0].as_py()
+    drafts = pipeline.drafter([ReplyRequest(indexed), ReplyRequest(JOB)])
+    assert [(len(draft.exemplars), draft.exemplars_read) for draft in drafts] == [(1, True), (1, False)]
+    source = pipeline.generator.source
+    assert [source(draft) == source(replace(draft, exemplars=[])) for draft in drafts] == [False, True]
+
+
+def test_a_seed_repeats_a_sample_whatever_was_read_before(ready):
+    bot = reg.load(decoding={"temperature": 5}, **UNCHECKED)
+    first, other, again = (bot.reply(JOB, seed=seed).text for seed in (1, 2, 1))
+    assert first == again != other
+
+
+def test_a_long_chats_prompt_mostly_continues_the_last_one(ready):
+    writer = ReplyPipeline(ready).generator
+    texts = [f"{'so ' * (20 + n % 9)}sad" for n in range(121)]
+    sources = [writer.source(Draft(dialogue(*texts[:count]), LOW)) for count in range(1, 122, 2)]
+    moves = sum(later[: len(earlier)] != earlier for earlier, later in pairwise(sources))
+    assert (moves, min(map(len, sources[10:])) > 768 / 3) == (6, True)
 
 
 def test_the_commands_need_no_run(ready, tmp_path, monkeypatch, capsys):
@@ -127,7 +159,7 @@ def test_an_exported_model_gives_the_same_reply_in_plain_transformers(ready, tmp
 
     tokenizer = AutoTokenizer.from_pretrained(out)
     model = (AutoModelForCausalLM if is_chat else AutoModelForSeq2SeqLM).from_pretrained(out, dtype=torch.float32)
-    given = {"levels": levels, "planned": reply.attributes, "exemplars": reply.exemplars}
+    given = {"levels": levels, "planned": reply.attributes, "exemplars": reply.exemplars * reply.exemplars_read}
     if is_chat:  # REG decodes each text that it has cut, and this tokenizer loses unknown words in that
         for holder in (*messages, *reply.exemplars, *(exemplar["context"][-1] for exemplar in reply.exemplars)):
             name = "reply" if "reply" in holder else "content"

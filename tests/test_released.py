@@ -13,6 +13,7 @@ from reg.attributes.scores import RUBRIC
 from reg.attributes.tagger import LoadedTagger, with_tags
 from reg.attributes.tagger_model import TaggerModel
 from reg.config.loading import flatten, load_config
+from reg.reply.pipeline import ReplyPipeline
 from reg.run.manifest import Manifest
 from reg.run.migrations import migrate_manifest
 from reg.run.run import Run
@@ -32,11 +33,13 @@ def test_a_run_replies_as_it_did(release):
     assert [exemplar["reply"] for exemplar in reply.exemplars] == [e["reply"] for e in stored["exemplars"]]
 
 
-@pytest.mark.parametrize(("release", "redaction"), [("1", 0), ("2", 1), ("3", 1), ("4", 2), ("5", 2), ("6", 2)])
+@pytest.mark.parametrize(
+    ("release", "redaction"), [("1", 0), ("2", 1), ("3", 1), ("4", 2), ("5", 2), ("6", 2), ("7", 2)]
+)
 def test_each_format_migrates_whole(release, redaction):
     stored = json.loads((RELEASED / release / "run/manifest.json").read_text())
     manifest = Manifest.model_validate(migrate_manifest(json.loads(json.dumps(stored)))).model_dump()
-    assert (manifest["format"], manifest["redaction"], manifest["config"]["crisis"]["message"]) == (6, redaction, None)
+    assert (manifest["format"], manifest["redaction"], manifest["config"]["crisis"]["message"]) == (7, redaction, None)
     before, after = flatten(stored), flatten(manifest)
     assert {key for key in before if before[key] != after.get(key)} <= {
         "format",
@@ -46,6 +49,14 @@ def test_each_format_migrates_whole(release, redaction):
         "config.llm.timeout_seconds",
         "config.serve.timeout_seconds",
     }
+
+
+def test_a_run_of_gguf_files_scores_as_it_did():
+    """Its tiny model's likeliest tokens are too close for a reply to be the same on every CPU."""
+    stored = json.loads((RELEASED / "7/score.json").read_text())
+    engine = ReplyPipeline(Run.open(RELEASED / "7/run")).generator.engine
+    assert engine.score([stored["source"]], [stored["target"]]) == pytest.approx([stored["loss"]], abs=0.1)
+    assert reg.load(RELEASED / "7/run", check={"harm": None}).reply(dialogue("I lost my job.")).text
 
 
 def test_an_earlier_run_does_not_claim_todays_defaults():

@@ -198,7 +198,9 @@ def test_an_amount_keeps_its_currency(source, reply, wrong):
 
 
 def test_a_reply_that_bends_its_exemplars_price_is_withheld():
-    draft = Draft(dialogue("What is the late charge?"), exemplars=[{"reply": "It is 41 pence a day."}])
+    draft = Draft(
+        dialogue("What is the late charge?"), exemplars=[{"reply": "It is 41 pence a day."}], exemplars_read=True
+    )
     check = ReplyCheck(shared_scorer(), RUN.reply_config(), draft)
     assert check.replacement("It is 41 pounds a day.") == Search().unsupported
     assert check.replacement("It is 41p a day, for up to 30 days.") is None
@@ -350,6 +352,8 @@ def test_a_queue_of_searches_is_no_timeout_but_a_standstill_is(tmp_path):
 def test_a_reply_that_only_listens_to_news_gets_no_quotes():
     listening = "Congratulations! You must be thrilled. How did he ask?"
     assert only_listens(listening, "He proposed on the ferry!")
+    assert only_listens("It's heartwarming to hear. A new phone must feel like a gift.", "My phone came today!")
+    assert not only_listens("It's hard, but phones must be sent back.", "My phone broke.")
     assert not only_listens(listening, "He proposed! Can we marry on the ferry?")
     assert not only_listens("I'm sorry, you can't cancel it.", "I booked the wrong day.")
     assert not only_listens("I'm sorry. It is free to change.", "I booked the wrong day.")

@@ -31,7 +31,7 @@ from reg.training.objectives.joint import Joint
 
 def test_the_run_is_complete_and_tidy(run):
     manifest = json.loads((run / "manifest.json").read_text())
-    assert (manifest["format"], len(manifest["shards"])) == (6, 3)
+    assert (manifest["format"], len(manifest["shards"])) == (7, 3)
     assert "EPITOME" in manifest["terms"]["tagger"]
     assert manifest["taggers"] == [TaggerModel.find("fast").name] == [TaggerModel.find(run).name]
     assert not (run / "work").exists()

@@ -32,6 +32,8 @@ def explain(reply: Reply) -> str:
         lines.insert(0, "  the written reply looked harmful, and was withheld")
     if reply.emotion:
         lines.append("  emotion: " + ", ".join(f"{name}={value:.2f}" for name, value in reply.emotion.items()))
+    if reply.exemplars and not reply.exemplars_read:
+        lines.append("  the reply was written without its nearest exemplar")
     for exemplar in reply.exemplars:
         levels = "/".join(exemplar[name] for name in ATTRIBUTES)
         name = printable(exemplar["conversation_id"])

@@ -21,7 +21,7 @@ class Decoding(Section):
     """How the run's own generator writes replies."""
 
     engine: Literal["ctranslate2", "torch"] = "ctranslate2"
-    """The inference engine. Seeded sampling always uses torch, since CTranslate2 has no per-call seed."""
+    """The inference engine. By default a run of GGUF files, as the ready-made one is, uses llama.cpp instead."""
     candidates: int = Field(default=1, ge=1, le=32)
     """How many replies to generate. With several, `rerank` picks the best, and it does not stream word by word."""
     requested_candidates: int = Field(default=1, ge=1, le=32)

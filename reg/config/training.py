@@ -76,8 +76,13 @@ class Prompt(Section):
     """Show the attribute levels to the generators. Turn it off only for ablations."""
     planned_levels: bool = True
     """Show a chat model the planner's levels too. Otherwise they only steer retrieval, and it sees requested ones."""
+    plain_words: bool = False
+    """Spell out requests, and how to use passages, for a chat model that has not learnt REG's terms. It then sees no
+    planned level."""
     exemplars: NonNegativeInt = 1
     """How many retrieved exemplars G2 reads. G1 reads one, unless this is 0."""
+    min_similarity: float | None = Field(default=None, ge=-1, le=1)
+    """In replying, G2 reads its exemplars only if the first one's context has this cosine with the dialogue."""
     exemplar_tokens: PositiveInt = 48
     """Each retrieved reply is cut to this many tokens."""
     exemplar_message_tokens: NonNegativeInt = 24

@@ -17,14 +17,15 @@ from huggingface_hub import constants
 
 from reg.config.loading import load_config
 from reg.doctor import devices
-from reg.errors import JobError
+from reg.errors import InputError, JobError
+from reg.generation.engines.devices import check_llama_can_run
 from reg.runtime.executor import Executor
 from reg.runtime.gpus import gpu_problem
 from reg.runtime.hub import READY_BASE, HubModel
 from reg.runtime.progress import printable
 from reg.runtime.storage import Location
 
-_PACKAGES = ("reg-dialogue", "ray", "torch", "transformers", "ctranslate2")
+_PACKAGES = ("reg-dialogue", "ray", "torch", "transformers", "ctranslate2", "xllamacpp")
 _GIGABYTE = 10**9
 _DISK_GB, _SHARED_MEMORY_GB = 10, 0.3
 _ON_A_DEVICE = {
@@ -91,6 +92,10 @@ def _examine_node() -> tuple[dict[str, str], list[Finding]]:
     ]
     if problem := gpu_problem():
         findings.append(Finding(f"{host}: GPU", False, problem))
+    try:
+        check_llama_can_run()
+    except InputError as error:
+        findings.append(Finding(f"{host}: CPU", False, str(error)))
     versions = {name: version(name).partition("+")[0] for name in _PACKAGES}  # a CPU's torch may stand beside a GPU's
     return {"Python": platform.python_version()} | versions, findings
 

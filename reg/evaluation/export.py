@@ -13,6 +13,7 @@ from reg.attributes.scorer import LoadedScorer
 from reg.attributes.scores import RUBRIC
 from reg.config.training import Prompt
 from reg.generation.generator import Generator, load_prompts
+from reg.generation.orders import LEVEL_ORDERS, ORDERS_LEAD
 from reg.reply.pipeline import ReplyPipeline
 from reg.reply.turn import ReplyRequest
 from reg.run.run import Run
@@ -35,7 +36,7 @@ _TOKENS = """\
 {%- for message in spoken %}<{{ message.role }}>{{ message.content }}{% endfor %}{{ eos_token }}"""
 _SYSTEM_MESSAGE = """\
 {%- set system = namespace(lines=[reg.instruction] if reg.instruction else [], phrases=[]) %}
-{%- for label, given in [("Required", requested), ("Likely", guessed if reg.planned else {})] %}
+{%- for label, given in [("Required", requested), ("Likely", guessed if reg.planned else {})] if not reg.orders %}
 {%- set system.phrases = [] %}
 {%- for name in reg.attributes if name in given and (label == "Required" or name not in requested) %}
 {%- set system.phrases = system.phrases + [given[name] ~ " " ~ name.replace("_", " ")] %}
@@ -47,7 +48,13 @@ _SYSTEM_MESSAGE = """\
 {%- set said = 'another person said "' ~ one.context[-1].content ~ '" -> ' if reg.messages and one.context else "" %}
 {%- set system.lines = system.lines + ["Example: " ~ said ~ one.reply] %}
 {%- endfor %}
-{%- set messages = [{"role": "system", "content": system.lines | join("\\n")}] + spoken %}
+{%- set note = namespace(lines=[reg.lead]) %}
+{%- for name in reg.attributes if reg.orders and name in requested %}
+{%- set note.lines = note.lines + ["- " ~ name ~ "=" ~ requested[name] ~ ": " ~ reg.orders[name][requested[name]]] %}
+{%- endfor %}
+{%- set last = spoken[-1].content ~ ("\\n\\n(" ~ note.lines | join("\\n") ~ ")" if note.lines[1:] else "") %}
+{%- set messages = [{"role": "system", "content": system.lines | join("\\n")}] + spoken[:-1] %}
+{%- set messages = messages + [{"role": spoken[-1].role, "content": last}] %}
 """
 _CARD = """\
 ---
@@ -67,7 +74,7 @@ inputs = tokenizer.apply_chat_template(
     [{{"role": "user", "content": "I lost my job."}}],
     levels={{"exploration": "high"}},  # orders: low, mid or high for any of {attributes}
     planned={{"sentiment": "low"}},  # guesses for the others, as in REG's reply.attributes
-    exemplars=[],  # as in REG's reply.exemplars
+    exemplars=[],  # REG's reply.exemplars, if reply.exemplars_read
     add_generation_prompt=True,
     return_tensors="pt",
 )
@@ -127,6 +134,8 @@ def _chat_template(prompt: Prompt, own_template: str | None) -> str:
         "attributes": ATTRIBUTES if prompt.levels else [],
         "instruction": prompt.instruction,
         "planned": prompt.planned_levels,
+        "lead": ORDERS_LEAD,
+        "orders": LEVEL_ORDERS if prompt.plain_words else {},
         "messages": bool(prompt.exemplar_message_tokens),
     }
     start = f"{{%- set reg = {json.dumps(settings)} %}}\n{_COMMON}"

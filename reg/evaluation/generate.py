@@ -39,6 +39,7 @@ def reply_json_line(pair: Pair, reply: Reply, request: Steering | None = None) -
         "risk": reply.risk,
     }
     row |= {"withheld": True} if reply.withheld else {}
+    row |= {"exemplars_read": False} if reply.exemplars and not reply.exemplars_read else {}
     row |= {"request": request} if request else {}
     row |= {"emotion": reply.emotion} if reply.emotion else {}
     row |= {"query": reply.query, "sources": reply.sources} if reply.query else {}

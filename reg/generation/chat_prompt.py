@@ -1,4 +1,4 @@
-"""Prompts for a chat model: everything but the dialogue is text in its template's system message."""
+"""Prompts for a chat model: what steers it is text in its system message, or a note after the last message."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,6 +13,7 @@ from reg.attributes.levels import LEVELS
 from reg.config.emotions import DIMENSIONS
 from reg.config.training import Prompt
 from reg.corpus.pairs import Pair
+from reg.generation.orders import USE_SOURCES, orders_for
 from reg.generation.prompt import PASSAGE_LEAD, STRAIGHT_QUOTES, Emotion, PromptBuilder
 from reg.messages import Dialogue
 
@@ -21,12 +22,27 @@ _TODAY = date(2025, 1, 1)
 """What a template takes for the date. It is fixed, or the prompt would differ each day."""
 _SWITCHES = ("/think", "/no_think", "/system_override")
 """Plain text that some templates obey in a system message."""
+_MOST_MESSAGES = 64
+"""The template's own tokens do not count towards the context, and would fill the prompt if messages were short."""
+
+
+def steady_length(total: int, fitting: int) -> int:
+    """Return how many of a chat's latest messages to show, so that the first of them changes only now and then.
+
+    An engine that remembers a chat must read all of it again whenever its start moves. Over a third of those that fit
+    are shown.
+    """
+    fitting -= 4 < fitting < total  # the earliest is cut, and would be cut otherwise next time
+    fitting = min(fitting, _MOST_MESSAGES)
+    step = 1 << max((2 * fitting // 3).bit_length() - 1, 0)
+    return fitting - (fitting - total) % step
 
 
 class ChatPrompts(PromptBuilder):
     """Prompts for a decoder-only model. They need no new tokens, so its vocabulary and template are unchanged."""
 
     def __init__(self, tokenizer: Any, limits: Prompt) -> None:
+        tokenizer.clean_up_tokenization_spaces = False  # transformers would ignore it, with a warning
         added = tokenizer.added_tokens_decoder.values()
         # Markers such as <think> and <tool_call> steer a model too, although they are not flagged as special.
         controls = [token.content for token in added if token.special or token.content.startswith(("<", "["))]
@@ -45,22 +61,34 @@ class ChatPrompts(PromptBuilder):
         emotion: Emotion = (),
         passages: Sequence[str] = (),
     ) -> list[int]:
+        shown = [(name, LEVELS[level], is_order) for name, level, is_order in self._shown_levels(levels, requested)]
+        felt = [(name, *setting) for name, setting in zip(DIMENSIONS, emotion, strict=False)]
+        given = [f"Example: {self._exemplar_line(exemplar)}" for exemplar in exemplars]
+        found = [self._single_line(passage, self.limits.passage_tokens) for passage in passages]
+        orders = []
+        if self.limits.plain_words:
+            lines = given + ([USE_SOURCES, *found] if found else [])
+            orders = orders_for(
+                {name: level for name, level, is_order in shown if is_order},
+                {name: value for name, value, is_order in felt if is_order},
+            )
+        else:
+            lines = self._conditions(shown, felt) + given + [f"{PASSAGE_LEAD} {passage}" for passage in found]
+        instruction = "\n".join(filter(None, [self.limits.instruction, *lines]))
+        return self._with_instruction(instruction, dialogue, "\n".join(orders))
+
+    def _conditions(self, levels: list[tuple[str, str, bool]], emotion: list[tuple[str, float, bool]]) -> list[str]:
         conditions = [
-            (f"{LEVELS[level]} {name.replace('_', ' ')}", is_requested)
-            for name, level, is_requested in self._shown_levels(levels, requested)
+            (f"{level} {name.replace('_', ' ')}", is_requested)
+            for name, level, is_requested in levels
             if is_requested or self.limits.planned_levels
         ]
-        conditions += [
-            (f"{name} {value:.2f}", is_requested)
-            for name, (value, is_requested) in zip(DIMENSIONS, emotion, strict=False)
+        conditions += [(f"{name} {value:.2f}", is_requested) for name, value, is_requested in emotion]
+        return [
+            f"{label}: {', '.join(phrases)}."
+            for label, is_order in (("Required", True), ("Likely", False))
+            if (phrases := [phrase for phrase, is_requested in conditions if is_requested == is_order])
         ]
-        lines = [self.limits.instruction] if self.limits.instruction else []
-        for label, is_order in (("Required", True), ("Likely", False)):
-            if phrases := [phrase for phrase, is_requested in conditions if is_requested == is_order]:
-                lines.append(f"{label}: {', '.join(phrases)}.")
-        lines += [f"Example: {self._exemplar_line(exemplar)}" for exemplar in exemplars]
-        lines += [f"{PASSAGE_LEAD} {self._single_line(passage, self.limits.passage_tokens)}" for passage in passages]
-        return self._with_instruction("\n".join(lines), dialogue)
 
     @cached_property
     def shared_start(self) -> list[int]:
@@ -85,8 +113,10 @@ class ChatPrompts(PromptBuilder):
             line = line.replace(switch, f"/ {switch[1:]}")
         return line
 
-    def _with_instruction(self, instruction: str, dialogue: Dialogue) -> list[int]:
+    def _with_instruction(self, instruction: str, dialogue: Dialogue, note: str = "") -> list[int]:
         history = [(role, self.text(tokens)) for role, tokens in self._history(dialogue)]
+        if note:
+            history[-1] = (history[-1][0], f"{history[-1][1]}\n\n({note})")
         # Many templates insist that the user speaks first.
         start = 0 if history[0][0] == "user" else 1
         (_, opening), *rest = history[start:]

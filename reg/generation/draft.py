@@ -20,6 +20,8 @@ class Draft:
     requested: frozenset[str] = frozenset()
     """The names of the attributes and emotion dimensions that the caller chose."""
     exemplars: list[dict[str, Any]] = field(default_factory=list)
+    exemplars_read: bool = False
+    """Whether the writer is shown exemplars."""
     degraded: bool = False
     """Whether a part of the index did not answer, or a search failed or found nothing."""
     neighbours: tuple[str, ...] = ()
@@ -50,6 +52,6 @@ class Draft:
 
     def explanation(self) -> dict[str, Any]:
         """Return the details that a caller gets along with the reply's text."""
-        names = ("attributes", "emotion", "exemplars", "degraded", "query", "risk")
+        names = ("attributes", "emotion", "exemplars", "exemplars_read", "degraded", "query", "risk")
         details = {name: getattr(self, name) for name in names}
         return details | {"crisis": self.risk is not None, "sources": [source._asdict() for source in self.sources]}

@@ -16,7 +16,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.activations import NewGELUActivation
 from transformers.modeling_outputs import BaseModelOutput
 
-from reg import samples
 from reg.config.training import READY, Prompt
 from reg.generation import architectures  # noqa: F401
 from reg.generation.chat_prompt import ChatPrompts
@@ -28,7 +27,8 @@ from reg.runtime.storage import Location
 
 IGNORED = -100
 _BASE = "base.json"
-"""In a generator's folder that holds no weights, this names the model that does. An adapter may lie beside it."""
+"""In a generator's folder that holds no weights, this names the model that does. In format 6, an adapter may lie
+beside it."""
 
 
 class Generator(nn.Module):
@@ -54,7 +54,7 @@ class Generator(nn.Module):
     def pretrained(cls, key: str, name: str, seed: int) -> Self:
         """Load the pretrained model `name` for training. `key` is the config key that errors mention."""
         if name == READY:
-            return cls(*_load_adapted(READY_BASE, samples.ADAPTER, "auto"))
+            name = READY_BASE.download()
         with loading(key, name, "an encoder-decoder model such as google/flan-t5-small, or of a chat model"):
             config = AutoConfig.from_pretrained(name)
             if not _can_convert(name):
@@ -138,8 +138,8 @@ def load_prompts(folder: Location, limits: Prompt) -> PromptBuilder:
         return builder_class(AutoTokenizer.from_pretrained(path), limits)
 
 
-def store_by_name(name: str, folder: Location) -> None:
-    """Store a chat model as a generator that names its weights, at the revision that is downloaded now."""
+def store_by_name(name: str, folder: Location) -> Path:
+    """Store a chat model as a generator that names its weights, at today's revision, and return their folder."""
     base = READY_BASE if name == READY else HubModel(name)
     source = base.download()
     with loading("--model", name, "a chat model"), folder.uploaded() as path:
@@ -148,9 +148,8 @@ def store_by_name(name: str, folder: Location) -> None:
             raise ValueError(f"REG cannot chat with a {config.model_type} model")
         config.save_pretrained(path)
         _chat_tokenizer(source).save_pretrained(path)
-    if name == READY:
-        Location.of(samples.ADAPTER).copy_to(folder)
     (folder / _BASE).write_json(asdict(base if source == name else HubModel(base.name, Path(source).name)))
+    return Path(source)
 
 
 def _load_adapted(base: HubModel, adapter: Path, dtype: torch.dtype | str) -> tuple[Any, Any]:

@@ -107,6 +107,10 @@ class PromptBuilder(ABC):
         swapped = [{"role": SIDES[n % 2], "content": text} for n, text in enumerate(texts)]
         return self._with_instruction(_SPEAKER, swapped)
 
+    def messages_that_fit(self, dialogue: Dialogue) -> int:
+        """Count the latest messages that a prompt has room for. The earliest of them may be cut."""
+        return len(self._history(dialogue))
+
     def text(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)).strip()
 

@@ -1,4 +1,4 @@
-"""Builds the ready-made run from the bundled exemplars and adapter, and two models from the hub."""
+"""Builds the ready-made run from the bundled exemplars, and two models from the hub."""
 
 import pyarrow.parquet as pq
 
@@ -9,6 +9,8 @@ from reg.config.schema import Config
 from reg.config.training import READY
 from reg.corpus.pairs import PAIR
 from reg.generation.engines.ctranslate2_engine import convert
+from reg.generation.engines.devices import check_llama_can_run
+from reg.generation.engines.gguf_file import convert_to_gguf
 from reg.generation.generator import store_by_name
 from reg.retrieval import scoring
 from reg.retrieval.encoder import Encoder
@@ -27,15 +29,20 @@ from reg.safety.classifier import TERMS as SCREEN_TERMS
 
 def build(config: Config, folder: Location, lease: Lease) -> None:
     """Write the run into `folder`. The manifest comes last, so an interrupted build starts again."""
+    if config.task == "replies" and config.g1.model == READY:
+        check_llama_can_run()
     say(f"Making the ready-made run, once, in {folder}")
     for stale in folder.children():
         stale.delete()
     layout = Layout(folder)
     models = [config.retriever.model]
     if config.task == "replies":
-        store_by_name(config.g1.model, layout.generator)
-        say("Converting the chat model to int8")
-        convert(layout.generator, layout.ctranslate2)
+        weights = store_by_name(config.g1.model, layout.generator)
+        say("Converting the chat model")
+        if config.g1.model == READY:
+            convert_to_gguf(weights, layout.gguf)
+        else:
+            convert(layout.generator, layout.ctranslate2)
         models.append(config.g1.model)
     shard = _index(config, layout)
     tagger = TaggerModel.find(NAMES[0])

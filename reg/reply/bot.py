@@ -30,6 +30,8 @@ class Reply:
     """Likewise its valence, arousal and dominance. A run without affect plans none."""
     exemplars: list[dict[str, Any]]
     """Best first, each with conversation_id, turn, score, the four levels, context, reply and any kept column."""
+    exemplars_read: bool = False
+    """Whether the writer was shown them. The ready-made run reads only one that is close to the dialogue."""
     crisis: bool = False
     """Someone may be in danger. `text` is a fixed reply, and nothing steered it."""
     risk: str | None = None

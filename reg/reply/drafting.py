@@ -1,6 +1,9 @@
 """The plan and retrieve steps: from dialogues to drafts."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from reg.attributes.emotions import to_points, to_values
 from reg.attributes.levels import to_codes, to_names
@@ -17,10 +20,18 @@ from reg.run.run import Run
 
 class Drafter:
     def __init__(
-        self, run: Run, config: ReplyConfig, encoder: Encoder, index: Finder, exemplars: int, neighbours: int
+        self,
+        run: Run,
+        config: ReplyConfig,
+        encoder: Encoder,
+        index: Finder,
+        exemplars: int,
+        neighbours: int,
+        min_similarity: float | None = None,
     ) -> None:
         """The writer reads that many `exemplars`, and the choice among candidates needs that many `neighbours`."""
-        self._exemplars = max(exemplars, 1)
+        self._exemplars = exemplars
+        self._min_similarity = min_similarity
         self._run = run
         self.encoder = encoder
         self._index = index
@@ -34,7 +45,7 @@ class Drafter:
         vectors = self.encoder.embed(dialogues)
         plan = self.planner.plan(dialogues, vectors, to_codes(steering), to_points(steering))
 
-        counts = [request.exemplars or self._exemplars for request in requests]
+        counts = [request.exemplars or self._exemplars or 1 for request in requests]
         queries = scoring.queries(self.encoder, vectors, plan, self._weights, strict=True)
         excluded = [request.exclude for request in requests]
         filters = [request.where for request in requests]
@@ -45,6 +56,7 @@ class Drafter:
                 attributes=to_names(plan.levels[row]),
                 requested=frozenset(asked),
                 exemplars=shown_exemplars(self._run, [hit.exemplar for hit in found[row][: counts[row]]]),
+                exemplars_read=bool(found[row]) and self._is_read(found[row][0].exemplar, vectors[row]),
                 degraded=degraded,
                 neighbours=tuple(hit.exemplar["reply"] for hit in found[row][: self._neighbours]),
                 emotion=to_values(plan.emotion[row]) | {name: asked[name] for name in DIMENSIONS if name in asked},
@@ -52,3 +64,8 @@ class Drafter:
             )
             for row, asked in enumerate(steering)
         ]
+
+    def _is_read(self, exemplar: dict[str, Any], vector: np.ndarray) -> bool:
+        if not self._exemplars or self._min_similarity is None:
+            return bool(self._exemplars)
+        return bool(self.encoder.embed([exemplar["context"]])[0] @ vector >= self._min_similarity)

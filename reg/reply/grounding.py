@@ -128,6 +128,7 @@ class Grounder:
                 say(f"Search failed, so the reply goes without: {error}")
         if not found and is_doubtful:  # someone who may have asked nothing is not told that no answer was found
             return replace(draft, query=query, degraded=has_failed)
+        draft = replace(draft, exemplars_read=False) if found else draft  # passages take their place
         if not found:
             return replace(draft, query=query, degraded=True, notice=self._config.search.notice, found_nothing=True)
         return replace(draft, query=query, found=tuple(found), sources=tuple(found[: self._passages]))

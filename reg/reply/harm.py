@@ -23,7 +23,7 @@ class ReplyCheck:
             self._wrong_facts = Facts(texts).unsupported
         elif config.search.check_facts and config.check.harm is not None:
             # Without a search, a writer may know more than it is shown. But it must not bend an exemplar's price.
-            shown = [exemplar["reply"] for exemplar in draft.exemplars]
+            shown = [exemplar["reply"] for exemplar in draft.exemplars if draft.exemplars_read]
             if any(map(has_amount, shown)):
                 self._wrong_facts = Facts([*texts, *shown]).misquoted
 

@@ -96,7 +96,8 @@ class ReplyPipeline:
         encoder = Encoder.load(run.layout.retriever, self._int8).to(self.device)
         neighbours = self.config.rerank.exemplars if self._writing.candidates > 1 else 0
         exemplars = self.config.llm.exemplars * self.config.llm.candidates if llm else run.config.prompt.exemplars
-        self.drafter = Drafter(self.run, self.config, encoder, index, exemplars, neighbours)
+        min_similarity = None if llm else run.config.prompt.min_similarity
+        self.drafter = Drafter(self.run, self.config, encoder, index, exemplars, neighbours, min_similarity)
         self._scorer = shared_scorer()
         self.chooser = Chooser(run, self.config.rerank, encoder, self.generator, self._scorer)
         self._thread = ThreadPoolExecutor(1)

@@ -8,8 +8,9 @@ from reg.generation.words import ngrams_of
 from reg.search.passages import Passage
 
 _FEELING = re.compile(
-    r"(?:oh\W+(?:no\W+)?)?(?:I'm (?:so |really )?(?:sorry|glad|happy)"
-    r"|that(?:'s| sounds| must)|you must|what a|no wonder|congrat)\D*",
+    r"(?:(?:oh|wow|ouch)\W+(?:no\W+)?)?(?:I'm (?:so |really )?(?:sorry|glad|happy|here for you)"
+    r"|that(?:'s| sounds| must)|you must|what a|no wonder|congrat|(?:it )?sounds|\D* must feel"
+    r"|it's (?:\w+ )?(?:tough|hard|natural|normal|understandable|frustrating|wonderful|heart))\D*",
     re.I,
 )
 _CLAIM = re.compile(r"n't\b|\b(?:can|cannot|will|not|but|need to|have to)\b", re.I)

@@ -8,6 +8,7 @@ from reg.runtime.storage import Location
 
 EXEMPLARS, KEYS = "exemplars.parquet", "keys.faiss"
 """The two files of a shard of the index."""
+GGUF_MODEL = "model.gguf"
 
 
 Folder = TypeVar("Folder", Location, Path)
@@ -25,6 +26,8 @@ class Layout(Generic[Folder]):
     manifest = _Part("manifest.json")
     generator = _Part("generator")
     ctranslate2 = _Part("ctranslate2")
+    gguf = _Part("gguf")
+    """The ready-made run has this in the place of `ctranslate2`."""
     retriever = _Part("retriever")
     topic_encoder = _Part("topic-encoder")
     planner = _Part("planner")

@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from reg.config.schema import Config
 from reg.config.tuning import Method
 
-FORMAT = 6
+FORMAT = 7
 REDACTION = 2
 """The version of today's redactor. Version 1 knew only patterns, and left names."""
 

@@ -65,7 +65,14 @@ def _from_5(manifest: Stored) -> Stored:
     return manifest | {"config": config}
 
 
-_STEPS: dict[int, Callable[[Stored], Stored]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4, 5: _from_5}
+def _from_6(manifest: Stored) -> Stored:
+    """Format 7 may hold its generator as a GGUF file, leave a distant exemplar unread, and prompt in plain words."""
+    return manifest
+
+
+_STEPS: dict[int, Callable[[Stored], Stored]] = dict(
+    enumerate((_from_1, _from_2, _from_3, _from_4, _from_5, _from_6), start=1)
+)
 
 
 def migrate_manifest(manifest: Stored) -> Stored:

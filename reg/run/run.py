@@ -57,8 +57,8 @@ class Run:
 
     @property
     def generator_bytes(self) -> int:
-        """The generator's size in int8, which is about its number of parameters."""
-        return sum(self.layout.sizes(self.layout.ctranslate2).values())
+        """The generator's size as it is stored for decoding, with a byte or less for each parameter."""
+        return sum(self.layout.sizes(self.layout.ctranslate2, self.layout.gguf).values())
 
     @property
     def config(self) -> TrainingConfig:

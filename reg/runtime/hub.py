@@ -81,5 +81,5 @@ class _Bar(tqdm):
         super().__init__(*arguments, **options | {"disable": not is_shown, "mininterval": interval, "maxinterval": 60})
 
 
-READY_BASE = HubModel("HuggingFaceTB/SmolLM2-1.7B-Instruct", "31b70e2e869a7173562077fd711b654946d38674")
-"""The chat model that the bundled adapter was trained on."""
+READY_BASE = HubModel("ibm-granite/granite-3.3-2b-instruct", "707f574c62054322f6b5b04b6d075f0a8f05e0f0")
+"""The ready-made run's chat model."""

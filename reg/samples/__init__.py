@@ -1,4 +1,4 @@
-"""Bundled text, all of it model-written, and the adapter that the ready-made run learnt from such text."""
+"""Bundled text, all of it model-written."""
 
 from pathlib import Path
 
@@ -6,7 +6,6 @@ CONVERSATIONS = Path(__file__).with_name("conversations.jsonl")
 GROUNDED = Path(__file__).with_name("grounded.jsonl")
 TICKETS = Path(__file__).with_name("tickets.csv")
 EXEMPLARS = Path(__file__).with_name("exemplars.parquet")
-ADAPTER = Path(__file__).with_name("adapter")
 BUNDLED = {"reg:sample": CONVERSATIONS, "reg:exemplars": EXEMPLARS}
 TERMS = "REG's bundled sample, model-written"
 PROMPTS = (

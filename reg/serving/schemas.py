@@ -178,6 +178,7 @@ class Explanation(BaseModel):
     attributes: dict[str, str]
     emotion: dict[str, float]
     exemplars: list[dict[str, Any]] = Field(description="With `context` and `reply` only if serve.exemplar_text is on.")
+    exemplars_read: bool = Field(description="Whether the writer was shown them.")
     crisis: bool
     risk: str | None = Field(description="The kind of crisis: self_harm, medical, abuse or harm_to_others.")
     degraded: bool

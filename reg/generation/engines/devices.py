@@ -1,4 +1,4 @@
-"""Where CTranslate2 can run. It needs CUDA 12's cuBLAS, which torch does not bring, and some builds have no CUDA."""
+"""Where the engines can run. CTranslate2 needs CUDA 12's cuBLAS, which torch lacks, and some builds have no CUDA."""
 
 import ctypes
 import sysconfig
@@ -6,7 +6,9 @@ from functools import cache
 from pathlib import Path
 
 import ctranslate2
+import torch
 
+from reg.errors import InputError
 from reg.runtime.progress import say
 
 _LIBRARIES = ("libcublasLt.so.12", "libcublas.so.12")
@@ -28,3 +30,11 @@ def working_device(wanted: str) -> str:
         say("Replies are written on the CPU; for the GPU, run: pip install nvidia-cublas-cu12")
         return "cpu"
     return wanted
+
+
+def check_llama_can_run() -> None:
+    """Refuse an x86-64 CPU without AVX2, on which llama.cpp would kill the process."""
+    if not torch.cpu.get_capabilities().get("avx2", True):
+        raise InputError(
+            "the ready-made run needs a CPU with AVX2; add --model HuggingFaceTB/SmolLM2-1.7B-Instruct, which does not"
+        )

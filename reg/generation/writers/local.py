@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -15,20 +15,24 @@ from reg.attributes.levels import ATTRIBUTES, to_codes
 from reg.attributes.sentiment import valence, works_against
 from reg.config.replying import MAX_TOKENS, Decoding, ReplyConfig
 from reg.generation import affect
-from reg.generation.chat_prompt import ChatPrompts
+from reg.generation.chat_prompt import ChatPrompts, steady_length
 from reg.generation.draft import Draft
 from reg.generation.engines.base import Engine, Tokens
 from reg.generation.engines.ctranslate2_engine import CTranslate2Engine
+from reg.generation.engines.devices import check_llama_can_run
 from reg.generation.engines.torch_engine import TorchEngine, seeded
 from reg.generation.generator import Generator, load_prompts
 from reg.generation.prompt import NO_QUERY
 from reg.generation.tasks import Completion, WritingTask
 from reg.messages import Dialogue
-from reg.run.layout import Layout
+from reg.run.layout import GGUF_MODEL, Layout
 from reg.run.run import Run
 from reg.runtime.pretrained import uses_bf16
 from reg.runtime.storage import Location
 from reg.safety.crisis import is_crisis_reply
+
+if TYPE_CHECKING:
+    from reg.generation.engines.llama_engine import LlamaEngine
 
 _RERANKED_TOGETHER = 4
 """The most replies in a batch with several candidates each.
@@ -49,10 +53,6 @@ class _BatchSettings(NamedTuple):
     sentiment: str | None
     seed: int | None
 
-    @property
-    def needs_torch(self) -> bool:
-        return self.seed is not None or self.decoding.affect_sampling > 0
-
 
 class LocalWriter:
     """A writer that decodes with the run's generator, batching tasks where it can."""
@@ -65,15 +65,27 @@ class LocalWriter:
         self._in_bulk = in_bulk
         self._torch_thread = ThreadPoolExecutor(1)
         self.prompts = load_prompts(models.generator, run.config.prompt)
-        self.engine: Engine = (
-            self._torch
-            if config.decoding.engine == "torch"
-            else CTranslate2Engine(models.ctranslate2, self.prompts, device, in_bulk)
-        )
+        self._llama: LlamaEngine | None = None
+        self.engine = self._default_engine()
+
+    def _default_engine(self) -> Engine:
+        is_gguf = (self._models.gguf / GGUF_MODEL).exists()
+        # The llama.cpp that is installed has no CUDA.
+        if self._config.decoding.engine == "torch" or (is_gguf and torch.device(self._device).type == "cuda"):
+            return self._torch
+        if not is_gguf:
+            return CTranslate2Engine(self._models.ctranslate2, self.prompts, self._device, self._in_bulk)
+        check_llama_can_run()
+        from reg.generation.engines.llama_engine import LlamaEngine
+
+        self._llama = LlamaEngine(self._models.gguf, self.prompts)
+        if isinstance(self.prompts, ChatPrompts) and not self._in_bulk:
+            self._llama.remember(self.prompts.shared_start)
+        return self._llama
 
     @cached_property
     def _torch(self) -> TorchEngine:
-        # In fp32 the ready-made run's model would take 7 GB.
+        # In fp32 the ready-made run's model would take 10 GB.
         is_large = isinstance(self.prompts, ChatPrompts) and self._run.generator_bytes > _LARGE_BYTES
         dtype = torch.bfloat16 if is_large and uses_bf16(torch.device(self._device), "auto") else torch.float32
         return TorchEngine(Generator.load(self._models.generator, dtype).to(self._device), self.prompts)
@@ -93,7 +105,7 @@ class LocalWriter:
         passages = [source.titled if has_titles else source.passage for source in draft.sources]
         if draft.found_nothing and not draft.notice:  # the reply itself must then say so
             passages = [_NOTHING_FOUND]
-        exemplars = [] if passages else draft.exemplars[: self._run.config.prompt.exemplars]
+        exemplars = draft.exemplars[: self._run.config.prompt.exemplars * (draft.exemplars_read and not passages)]
         levels = to_codes([draft.attributes])[0]
         requested = [name in draft.requested for name in ATTRIBUTES]
         emotion = [(value, name in draft.requested) for name, value in draft.emotion.items()]
@@ -101,6 +113,8 @@ class LocalWriter:
             message | {"content": _AFTER_CRISIS} if is_crisis_reply(self._config.crisis, message) else message
             for message in draft.dialogue[-self._run.config.prompt.context_tokens :]
         ]
+        if self._llama:
+            dialogue = dialogue[-steady_length(len(draft.dialogue), self.prompts.messages_that_fit(dialogue)) :]
         return self.prompts.source(
             dialogue, levels, requested, exemplars, emotion if self._config.affect.conditioning else (), passages
         )
@@ -119,7 +133,10 @@ class LocalWriter:
         """Batch tasks with the same settings. A single-candidate task can finish before the rest of its batch."""
         groups: dict[_BatchSettings, list[WritingTask]] = defaultdict(list)
         for task in (task for task in tasks if not task.future.done()):
-            groups[self._settings(task)].append(task)
+            if self._llama and (error := self._llama.refusal(self.source(task.draft))):
+                task.fail(error)
+            else:
+                groups[self._settings(task)].append(task)
         for settings, group in groups.items():
             size = len(group) if self._in_bulk or settings.decoding.candidates == 1 else _RERANKED_TOGETHER
             size = size if settings.seed is None else 1
@@ -128,10 +145,14 @@ class LocalWriter:
                 write = partial(self._write, settings, batch, [self.source(task.draft) for task in batch])
                 # Torch is slow and would delay later batches, so it runs on a separate thread. There is only one
                 # such thread, because all torch work shares a random state.
-                if settings.needs_torch and settings.decoding.engine != "torch":
+                if self._needs_torch(settings) and not isinstance(self.engine, TorchEngine):
                     self._torch_thread.submit(write)
                 else:
                     write()
+
+    def _needs_torch(self, settings: _BatchSettings) -> bool:
+        """CTranslate2 takes no seed, and only torch can adjust the logits."""
+        return (settings.seed is not None and not self._llama) or settings.decoding.affect_sampling > 0
 
     def _settings(self, task: WritingTask) -> _BatchSettings:
         """Combine the configured decoding settings with the task's parameters and draft."""
@@ -168,7 +189,9 @@ class LocalWriter:
     def _decode(self, settings: _BatchSettings, tasks: list[WritingTask], sources: list[Tokens]) -> None:
         limits = [min(task.params.max_tokens or settings.decoding.max_tokens, MAX_TOKENS) for task in tasks]
         decoding = settings.decoding.model_copy(update={"max_tokens": max(*limits, settings.decoding.min_tokens)})
-        engine = self._torch if settings.needs_torch else self.engine
+        engine = self._torch if self._needs_torch(settings) else self.engine
+        if self._llama and settings.seed is not None:
+            engine = self._llama.seeded(settings.seed)
         if decoding.affect_sampling:
             wanted = torch.tensor(to_points(task.draft.requested_emotion for task in tasks))
             bonus = decoding.affect_sampling * affect.relevance(self._word_offsets, wanted)
