@@ -26,6 +26,8 @@ from reg.reply.turn import ReplyRequest
 PLAIN_INSTRUCTION = "Be empathetic. Reply briefly."
 PUBLISHED = "baseline1_vanilla_Qwen3-4B"
 SHARES = {"lend-an-ear": 0.3, "dialogues": 0.5, "banking77": 0.1, "goemotions": 0.1}
+A_DRAW_AHEAD = ("banking77", "goemotions")
+"""One more draw of these has shaped the ready-made run."""
 
 
 def turns_of(data: Path, split: str, count: int, draw: int = 0) -> list[dict]:
@@ -56,9 +58,12 @@ def turns_of(data: Path, split: str, count: int, draw: int = 0) -> list[dict]:
         },
     }
     turns: list[dict] = []
-    for _ in range(draw + 1):
-        pools = {name: [turn for turn in pool if turn not in turns] for name, pool in pools.items()}
-        turns = [one for name in pools for one in random.Random(0).sample(pools[name], round(count * SHARES[name]))]
+    for name, pool in pools.items():
+        drawn: list[dict] = []
+        for _ in range(1 + draw + (name in A_DRAW_AHEAD)):
+            pool = [turn for turn in pool if turn not in drawn]
+            drawn = random.Random(0).sample(pool, round(count * SHARES[name]))
+        turns += drawn
     return turns
 
 

@@ -80,6 +80,9 @@ def test_in_plain_words_a_request_follows_the_last_message_and_no_guess_is_shown
         f"Listen.\n{USE_SOURCES}\nso good",
         "my day",
     ]
+    for said in ("Do you remember my day?", "I hope you remember. Why?"):
+        prompts.source(dialogue("my day", "so good", said), [0] * 4, [False] * 4)
+        assert ("in this chat" in asked[-1]["content"]) == said.startswith("Do")
 
 
 @chat_model

@@ -91,6 +91,23 @@ def test_an_exemplar_is_read_only_if_it_is_close(ready, tmp_path):
     assert [source(draft) == source(replace(draft, exemplars=[])) for draft in drafts] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("said", "levels", "listens"),
+    [
+        (["How long do transfers take?"], {}, False),
+        (["I was charged twice, can you refund it?"], {}, False),
+        (["How long do transfers take?"], {"exploration": "high"}, True),
+        (["My dog died last night."], {}, True),
+        (["My dog died last night.", "I'm so sorry.", "What time is it?"], {}, True),
+    ],
+)
+def test_only_someone_who_has_confided_gets_the_listeners_instruction(ready, said, levels, listens):
+    pipeline = ReplyPipeline(ready)
+    [answer] = pipeline.answer([ReplyRequest(dialogue(*said), levels)])
+    start = pipeline.generator.prompts.shared_start
+    assert (pipeline.generator.source(answer.draft)[: len(start)] == start) == listens
+
+
 def test_a_seed_repeats_a_sample_whatever_was_read_before(ready):
     bot = reg.load(decoding={"temperature": 5}, **UNCHECKED)
     first, other, again = (bot.reply(JOB, seed=seed).text for seed in (1, 2, 1))

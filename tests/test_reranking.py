@@ -100,6 +100,20 @@ def test_a_sentence_that_we_have_said_is_left_out():
     assert trimmed(text[:-2], draft, is_whole=False) == "Well done me. Wh"
 
 
+def test_a_stock_question_is_not_asked_again_unless_a_question_or_advice_is_wanted():
+    earlier = ("I passed!", "Well done. How does it feel to be free? Have you thought about a trip?")
+    text = "Nice. How are you feeling now? Have you considered the coast? Who came?"
+    assert trimmed(text, Draft(dialogue(*earlier, "Yup"))) == "Nice. Who came?"
+    assert trimmed(text, Draft(dialogue(*earlier, "Where to?"))) == text
+    assert (
+        trimmed(
+            text,
+            Draft(dialogue(*earlier, "Yup"), requested=frozenset({"exploration"}), attributes={"exploration": "high"}),
+        )
+        == text
+    )
+
+
 @pytest.mark.parametrize(
     ("attributes", "expected"), [({}, "That is hard. Why was that?"), ({"exploration": "low"}, "That is hard.")]
 )

@@ -70,6 +70,8 @@ class Prompt(Section):
 
     instruction: str = ""
     """The start of a chat model's system message."""
+    plain_instruction: str = ""
+    """In replying, this takes its place until the user shows a feeling or a trouble, or something is requested."""
     context_tokens: int = Field(default=96, ge=8)
     """The generator reads this many tokens from the end of a dialogue."""
     levels: bool = True

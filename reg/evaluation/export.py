@@ -84,7 +84,7 @@ print(tokenizer.decode(model.generate(**inputs)[0{cut}], skip_special_tokens=Tru
 That is REG's own reply with `decoding.candidates=1 decoding.engine=torch{no_repeats}`,
 but for what a template cannot do. REG cuts the dialogue to its last {prompt.context_tokens} tokens,
 and an exemplar's message and reply to {prompt.exemplar_message_tokens} and {prompt.exemplar_tokens}. It also
-keeps text from spelling a control token.
+keeps text from spelling a control token, and may word its prompt otherwise for a plain question or a test of memory.
 
 ## Data and terms
 

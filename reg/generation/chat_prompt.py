@@ -22,6 +22,9 @@ _TODAY = date(2025, 1, 1)
 """What a template takes for the date. It is fixed, or the prompt would differ each day."""
 _SWITCHES = ("/think", "/no_think", "/system_override")
 """Plain text that some templates obey in a system message."""
+_RECALLS = re.compile(r"\byou (?:remember|recall)\b[^.!?]{0,200}\?", re.IGNORECASE)
+_LOOK_BACK = "The answer is in this chat, above. Find it, and say it."
+"""Asked whether it remembers, a chat model tends to say that it has no memory."""
 _MOST_MESSAGES = 64
 """The template's own tokens do not count towards the context, and would fill the prompt if messages were short."""
 
@@ -72,6 +75,8 @@ class ChatPrompts(PromptBuilder):
                 {name: level for name, level, is_order in shown if is_order},
                 {name: value for name, value, is_order in felt if is_order},
             )
+            if len(dialogue) > 1 and _RECALLS.search(dialogue[-1]["content"]):
+                orders.insert(0, _LOOK_BACK)
         else:
             lines = self._conditions(shown, felt) + given + [f"{PASSAGE_LEAD} {passage}" for passage in found]
         instruction = "\n".join(filter(None, [self.limits.instruction, *lines]))

@@ -30,7 +30,7 @@ class Draft:
     user_polarity: tuple[float, ...] = (0, 0)
     """The probabilities that the user feels something unpleasant, and something pleasant."""
     needs_empathy: bool = True
-    """For an LLM, whether the user has shown a feeling or a trouble, and has not only asked a plain question."""
+    """Whether the user has shown a feeling or a trouble, and has not only asked a plain question."""
     query: str | None = None
     found: tuple[Passage, ...] = ()
     """The search's best passages. The writer reads only the first few, which are the `sources`."""

@@ -20,8 +20,14 @@ from reg.runtime.storage import Location, PathLike
 
 _PATIENCE_SECONDS = 3600
 """How long to wait for another process that is building the same run, download included."""
-_CLOSE_EXEMPLARS = "prompt.min_similarity=0.55"
-"""A more distant one takes seconds to read, and makes no reply better. A run that is trained on from here reads all."""
+_UNTRAINED = [
+    # A more distant exemplar takes seconds to read, and makes no reply better.
+    "prompt.min_similarity=0.55",
+    "prompt.plain_instruction=You are a warm, friendly AI with no body or past, and no access to accounts. Reply in "
+    "two short, casual sentences. Answer any question directly, or suggest where to ask. Otherwise react to what they "
+    "said, and ask about it. Assume nothing that they have not told you.",
+]
+"""Settings beside the preset's. A run that is trained on from here has learnt one prompt, and does without them."""
 
 
 def open_run(where: PathLike | None, model: str | None = None, needs_generator: bool = True) -> Run:
@@ -50,9 +56,9 @@ def _config(model: str | None, needs_generator: bool) -> Config:
     if not needs_generator:
         return load_config("ready", ["task=retriever"])
     if not model:
-        return load_config("ready", [_CLOSE_EXEMPLARS])
+        return load_config("ready", _UNTRAINED)
     name = str(Path(model).resolve()) if Path(model).is_dir() else model
-    return load_config("ready", [_CLOSE_EXEMPLARS, f"g1.model={name}"])
+    return load_config("ready", [*_UNTRAINED, f"g1.model={name}"])
 
 
 def _folder(config: Config) -> Location:

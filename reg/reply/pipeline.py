@@ -11,7 +11,6 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from reg.attributes.scorer import shared_scorer
-from reg.attributes.scores import THRESHOLD
 from reg.config.replying import ReplyConfig
 from reg.generation.draft import Draft
 from reg.generation.tasks import Completion, Writer, WritingTask
@@ -24,6 +23,7 @@ from reg.reply.choosing import Chooser
 from reg.reply.drafting import Drafter
 from reg.reply.grounding import Grounder
 from reg.reply.harm import ReplyCheck, SentenceGate
+from reg.reply.needs import has_confided, need_empathy
 from reg.reply.quoting import before_quotes, only_listens, quoted
 from reg.reply.screening import answer_crisis
 from reg.reply.trimming import trimmed
@@ -41,8 +41,6 @@ from reg.search.places import SearchSource
 T = TypeVar("T")
 BATCH = 256
 _QUOTE_TOKENS = 200
-_ANY_REPLY = "I see."
-"""The scorer needs a reply, although whether a turn calls for empathy does not depend on it."""
 
 
 @dataclass(frozen=True)
@@ -169,10 +167,12 @@ class ReplyPipeline:
         if not (turns := [turn for turn in turns if not answer_canned(turn, self._writing.courtesies)]):
             return
         drafts = self.drafter([turn.request for turn in turns])
+        needs = [True] * len(drafts)
         if self._llm:
-            rows = self._scorer.score([draft.dialogue for draft in drafts], [_ANY_REPLY] * len(drafts))
-            needs = [row["needs_empathy"] >= THRESHOLD for row in rows]
-            drafts = [replace(draft, needs_empathy=need) for draft, need in zip(drafts, needs, strict=True)]
+            needs = need_empathy(self._scorer, [draft.dialogue for draft in drafts])
+        elif self.run.config.prompt.plain_instruction:
+            needs = [bool(draft.requested) or has_confided(self._scorer, draft.dialogue) for draft in drafts]
+        drafts = [replace(draft, needs_empathy=need) for draft, need in zip(drafts, needs, strict=True)]
 
         places = [self._place_to_search(turn) for turn in turns]
         searches = self._grounder.start(drafts, places) if any(places) else [None] * len(turns)

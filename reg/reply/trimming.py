@@ -7,7 +7,7 @@ from reg.attributes.passages import sentence_ends
 from reg.attributes.sentiment import NEUTRAL_BAND, sentiment_score
 from reg.generation.draft import Draft
 from reg.generation.words import copied_share
-from reg.messages import Dialogue
+from reg.messages import Dialogue, asks
 
 MAX_CHARACTERS = 1000
 """Each message and exemplar is cut to this length, so that a long one takes no more time."""
@@ -17,6 +17,11 @@ _ASCRIBES_JOY = re.compile(
     r"\s*You must (?:be|feel|have (?:been|felt)) (?:\w+ )?"
     r"(?:glad|happy|relieved|pleased|proud|thrilled|excited|grateful)"
 )
+_STOCK_QUESTIONS = (
+    re.compile(r"\bHow (?:does|do|did|are) [^.!?]{0,120}\bfeel"),
+    re.compile(r"\bHave you (?:considered|thought)\b"),
+)
+"""Once a chat model has asked one of these, it asks it at every turn."""
 _KIN = "(?:wife|husband|kid|child|children|son|daughter|mom|mum|mother|dad|father|parent|sister|brother|dog|cat)s?"
 _CLAIMS_A_LIFE = re.compile(
     rf"\b(?:[Mm]y (?:own )?{_KIN}|I(?:'m| am| have|'ve got) (?:an?|two|three) (?:{_KIN}|male|female|man|woman))"
@@ -41,6 +46,10 @@ def trimmed(text: str, draft: Draft, is_whole: bool = True) -> str:
     earlier_replies = recent_texts(draft.dialogue, "assistant")
     may_ask = draft.requested_levels.get("exploration") != "low"
     message = draft.dialogue[-1]["content"][-MAX_CHARACTERS:]
+    is_free = "exploration" not in draft.requested and not asks(draft.dialogue)
+    worn_out = [
+        question for question in _STOCK_QUESTIONS if is_free and any(map(question.search, earlier_replies[-3:]))
+    ]
     ends = [0, *sentence_ends(text), *[len(text)] * is_whole]
     own_words = _QUOTATION.sub(lambda quotation: "_" * len(quotation[0]), text)
     truthful = [text[start:end] for start, end in pairwise(ends) if not _CLAIMS_A_LIFE.search(own_words[start:end])]
@@ -49,6 +58,7 @@ def trimmed(text: str, draft: Draft, is_whole: bool = True) -> str:
         for sentence in truthful
         if copied_share(sentence, earlier_replies, 2) < _REPEATED_SHARE
         and (may_ask or "?" not in sentence)
+        and not any(question.search(sentence) for question in worn_out)
         and not _presumes_joy(sentence, message)
     )
     if not is_whole:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -65,6 +66,10 @@ class LocalWriter:
         self._in_bulk = in_bulk
         self._torch_thread = ThreadPoolExecutor(1)
         self.prompts = load_prompts(models.generator, run.config.prompt)
+        self._plain_prompts = copy(self.prompts)
+        self._plain_prompts.limits = run.config.prompt.model_copy(
+            update={"instruction": run.config.prompt.plain_instruction}
+        )
         self._llama: LlamaEngine | None = None
         self.engine = self._default_engine()
 
@@ -115,7 +120,7 @@ class LocalWriter:
         ]
         if self._llama:
             dialogue = dialogue[-steady_length(len(draft.dialogue), self.prompts.messages_that_fit(dialogue)) :]
-        return self.prompts.source(
+        return (self.prompts if draft.needs_empathy else self._plain_prompts).source(
             dialogue, levels, requested, exemplars, emotion if self._config.affect.conditioning else (), passages
         )
 
